@@ -1,0 +1,1 @@
+"""Northbridge: an LLM inference server whose hardware support is all plugins."""

@@ -1,0 +1,52 @@
+"""The Device interface: all that the core asks of a kind of hardware."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+
+import torch
+
+from northbridge.backend.hardware import Hardware, Memory, Probe
+
+
+class Device(ABC):
+    """A kind of hardware. A worker process activates one card and then keeps to it."""
+
+    name: str
+    priority: int = 0
+    """`--device auto` takes the usable device with the highest. It never takes a negative one."""
+    cards: Mapping[str, Hardware] = MappingProxyType({})
+    """Known cards by name, for `--hardware`."""
+    captures: bool = False
+    """Whether `capture` speeds up decode steps."""
+    compiles: bool = False
+    """Kernels compile on first use, so the core runs every bucket of sizes before serving."""
+    visible_devices_variable: str = ""
+    """The environment variable that hides cards, for error messages."""
+
+    @abstractmethod
+    def probe(self) -> Probe:
+        """Finds the cards on this machine. It leaves no context or memory on any of them."""
+
+    @abstractmethod
+    def activate(self, local_rank: int, local_ranks: int) -> torch.device:
+        """Binds this process to its card, as one of `local_ranks` on this machine."""
+
+    @abstractmethod
+    def memory(self) -> Memory:
+        """Reports the active card's memory and starts a new peak."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for all queued work."""
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        """Records `step` and returns a call that repeats its device work on the same buffers.
+
+        `step` has already run once. It reads and writes tensors that outlive it, and whether
+        capturing also runs it is unspecified. Replays never overlap.
+        """
+        return step
+
+    def emulator(self, hardware: Hardware) -> "Device | None":
+        """A device that runs this one's kernels on the CPU as `hardware` would, for `--emulate`."""
+        return None

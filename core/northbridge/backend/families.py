@@ -1,0 +1,7 @@
+"""The description of a model family."""
+
+__all__ = ["ModelFamily"]
+
+
+class ModelFamily:
+    name: str

@@ -1,0 +1,7 @@
+"""The quantization format interface."""
+
+__all__ = ["QuantFormat"]
+
+
+class QuantFormat:
+    name: str

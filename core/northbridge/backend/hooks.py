@@ -1,0 +1,42 @@
+"""The start-up hooks. A plugin is a module that sets `API_VERSION` and implements any of them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pluggy
+
+from northbridge.backend.communicator import Communicator
+from northbridge.backend.device import Device
+from northbridge.backend.families import ModelFamily
+from northbridge.backend.formats import QuantFormat
+from northbridge.backend.kernels import Kernel
+
+API_VERSION = 1
+
+hookimpl = pluggy.HookimplMarker("northbridge")
+hookspec = pluggy.HookspecMarker("northbridge")
+
+
+@hookspec
+def register_devices() -> Iterable[Device]:
+    return ()
+
+
+@hookspec
+def register_kernels() -> Iterable[type[Kernel[Any]]]:
+    return ()
+
+
+@hookspec
+def register_communicators() -> Iterable[type[Communicator]]:
+    return ()
+
+
+@hookspec
+def register_formats() -> Iterable[type[QuantFormat]]:
+    return ()
+
+
+@hookspec
+def register_families() -> Iterable[ModelFamily]:
+    return ()

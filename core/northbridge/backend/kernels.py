@@ -1,0 +1,205 @@
+"""The kernel interfaces.
+
+A plugin registers kernel classes. Planning calls only their class methods, which are pure; a
+worker then makes an instance for each layer. For every `run`:
+
+- No size is zero. An activation's last dimension is contiguous; its other strides are arbitrary.
+- Inputs are left unchanged, bar the cache. Results are new, contiguous and in the spec's dtype.
+- A kernel that compiles on first use picks variants by the spec and by the token count rounded
+  up to a power of two, and by nothing else: those are the sizes that the core warms up.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from northbridge.backend.hardware import Hardware
+from northbridge.backend.layout import TensorLayout
+from northbridge.backend.specs import (
+    AttentionSpec,
+    GatedActivationSpec,
+    LinearSpec,
+    MoESpec,
+    NormSpec,
+    RotarySpec,
+    Spec,
+)
+from northbridge.backend.weights import PackedWeight
+
+SpecT = TypeVar("SpecT", bound=Spec)
+
+
+class Kernel(ABC, Generic[SpecT]):
+    interface: ClassVar[str]
+    name: ClassVar[str]
+    """Unique among one device's kernels of one interface. Users pin and exclude it by this."""
+    devices: ClassVar[tuple[str, ...]]
+    """The names of the devices that it runs on, or "*" for all."""
+    priority: ClassVar[int] = 1
+    """The highest that accepts a spec wins. The reference has 0."""
+    features: ClassVar[Set[str]] = frozenset()
+    """The spec features that it implements. "head_size:*" stands for every value."""
+    libraries: ClassVar[Set[str]] = frozenset()
+    """What it needs among `Hardware.libraries`; without them it is unavailable."""
+    capturable: ClassVar[bool] = False
+    """It reads nothing back to the host, so `Device.capture` may record it."""
+
+    def __init__(self, spec: SpecT, hardware: Hardware, device: torch.device) -> None:
+        self.spec = spec
+        self.hardware = hardware
+        self.device = device
+
+    @classmethod
+    def check(cls, spec: SpecT, hardware: Hardware) -> Iterable[str]:
+        """Reasons against a spec whose features were all declared. Giving none is a promise."""
+        return ()
+
+    @classmethod
+    def workspace_bytes(cls, spec: SpecT, hardware: Hardware, tokens: int) -> int:
+        """The most that a run on up to `tokens` tokens holds besides its inputs and result."""
+        return 0
+
+
+def reasons_against(kernel: type[Kernel[SpecT]], spec: SpecT, hardware: Hardware) -> list[str]:
+    """Why the kernel cannot run this spec on this hardware. Empty if it can."""
+    if missing := sorted(kernel.libraries - hardware.libraries):
+        return [f"needs {library}" for library in missing]
+    undeclared = [
+        f"does not support {feature}"
+        for feature in sorted(spec.features())
+        if not any(fnmatchcase(feature, declared) for declared in kernel.features)
+    ]
+    return undeclared or list(kernel.check(spec, hardware))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionBatch:
+    """One step's sequences, whose new tokens lie end to end.
+
+    Page 0 belongs to no sequence. Rows that pad a captured step are one-token sequences on it,
+    and table entries past a sequence's end or before its window may name it. Nothing outside
+    what a query may see is allowed to reach its result, not even as NaN times zero.
+    """
+
+    query_starts: Tensor
+    """int32 [sequences + 1]: where each sequence's new tokens start."""
+    lengths: Tensor
+    """int32 [sequences]: cached and new tokens together."""
+    page_table: Tensor
+    """int32 [sequences, at least the longest one's pages], with any row stride."""
+    slots: Tensor
+    """int64 [tokens]: where each new token goes, as page * page_size + offset."""
+    decodes: int
+    """The first `decodes` sequences have one new token each. The others may have any number."""
+    host_query_starts: Sequence[int] | None
+    host_lengths: Sequence[int] | None
+    """Copies on the host. They are None in a captured step, which holds only decodes."""
+
+
+class AttentionKernel(Kernel[AttentionSpec]):
+    interface = "attention"
+
+    @classmethod
+    @abstractmethod
+    def page_layout(cls, spec: AttentionSpec) -> dict[str, TensorLayout]:
+        """One page's tensors, scales included. The core stacks pages of each, uninitialized."""
+
+    def prepare(self, batch: AttentionBatch) -> Any:
+        """Work done once a step. Its result is the `step` of every layer with this spec."""
+        return batch
+
+    @abstractmethod
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: Mapping[str, Tensor], step: Any
+    ) -> Tensor:
+        """Writes k and v to the cache, then attends. All are [tokens, heads, head_size]."""
+
+
+class WeightKernel(Kernel[SpecT]):
+    repacks: ClassVar[bool] = False
+    """`load` keeps a copy of its own, so a tied head cannot share the embedding's memory."""
+
+    @classmethod
+    def alignment(cls, spec: SpecT, hardware: Hardware) -> int:
+        """The multiple in which the core should split and pad widths that it is free to choose."""
+        return 1
+
+    @classmethod
+    @abstractmethod
+    def weight_layout(cls, spec: SpecT) -> dict[str, TensorLayout]:
+        """The tensors that an instance holds after `load`."""
+
+
+class LinearKernel(WeightKernel[LinearSpec]):
+    interface = "linear"
+
+    @classmethod
+    def weight_layout(cls, spec: LinearSpec) -> dict[str, TensorLayout]:
+        bias = {"bias": TensorLayout((spec.outputs,), spec.dtype)} if spec.bias else {}
+        return spec.encoding.layout(spec.outputs, spec.inputs, spec.dtype) | bias
+
+    def load(self, weight: PackedWeight, bias: Tensor | None) -> None:
+        """Takes contiguous tensors on the device, which it may keep but not change."""
+        self.weight = weight
+        self.bias = bias
+
+    @abstractmethod
+    def run(self, x: Tensor) -> Tensor:
+        """[tokens, inputs] to [tokens, outputs]."""
+
+
+class MoEKernel(WeightKernel[MoESpec]):
+    interface = "moe"
+
+    @classmethod
+    def weight_layout(cls, spec: MoESpec) -> dict[str, TensorLayout]:
+        widening = spec.gate_up_encoding.layout(spec.width, spec.hidden_size, spec.dtype)
+        narrowing = spec.down_encoding.layout(spec.hidden_size, spec.width, spec.dtype)
+        return {
+            f"{matrix}.{name}": layout.stacked(spec.experts)
+            for matrix, layouts in (("gate", widening), ("up", widening), ("down", narrowing))
+            for name, layout in layouts.items()
+        }
+
+    def load(self, gate: PackedWeight, up: PackedWeight, down: PackedWeight) -> None:
+        """Takes the stacked experts, on the same terms as `LinearKernel.load`."""
+        self.gate, self.up, self.down = gate, up, down
+
+    @abstractmethod
+    def run(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        """Sums each token's experts. Ids (int32) and weights (float32) are [tokens, top_k]."""
+
+
+class NormKernel(Kernel[NormSpec]):
+    interface = "norm"
+
+    @abstractmethod
+    def run(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns `norm(total) * weight + bias`, and `total = residual + x * input_scale`.
+
+        With no residual, total is x itself. x is [tokens, width] or, with no residual,
+        [tokens, heads, width]. Weight and bias are float32; only a centered norm has a bias.
+        """
+
+
+class RotaryKernel(Kernel[RotarySpec]):
+    interface = "rotary"
+
+    @abstractmethod
+    def run(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """Rotates [tokens, heads, head_size]; cos and sin are float32 [tokens, rotary_size / 2]."""
+
+
+class GatedActivationKernel(Kernel[GatedActivationSpec]):
+    interface = "gated_activation"
+
+    @abstractmethod
+    def run(self, gate: Tensor, up: Tensor) -> Tensor:
+        """`activation(gate) * up`, each [tokens, width]."""

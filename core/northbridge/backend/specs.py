@@ -1,0 +1,126 @@
+"""What a kernel is asked to do: frozen, with every size already local to one rank.
+
+A spec's `features` are what a kernel must have declared to be considered. A field added later is
+a feature whenever it is off its default, so a kernel written earlier declines it unprompted.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from northbridge.backend.encodings import Encoding
+from northbridge.backend.hardware import DType
+
+CacheType = Literal["auto", "fp8_e4m3", "fp8_e5m2", "int8_per_token_head", "int4_per_token_head"]
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+InputRounding = Literal["int8", "fp8", "fp4"]
+
+
+def _present(**optional: object) -> set[str]:
+    return {name for name, value in optional.items() if value}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    dtype: DType
+    """Of activations, in and out."""
+
+    def features(self) -> set[str]:
+        return {f"dtype:{self.dtype}"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec(Spec):
+    """Causal attention. Query head h reads KV head `h // (heads // kv_heads)`."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    page_size: int
+    scale: float
+    window: int | None = None
+    """A query sees this many tokens, itself included."""
+    soft_cap: float | None = None
+    """Scaled scores become `soft_cap * tanh(score / soft_cap)`."""
+    cache_type: CacheType = "auto"
+    """"auto" is `dtype`. The layout and the rounding scheme of the others are the kernel's own."""
+
+    def features(self) -> set[str]:
+        named = {f"head_size:{self.head_size}", f"cache:{self.cache_type}"}
+        return super().features() | named | _present(window=self.window, soft_cap=self.soft_cap)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightSpec(Spec):
+    input_rounding: InputRounding | None = None
+    """The kernel may round its inputs to this type, with scales that it takes from each token.
+
+    If no fast kernel accepts that, the core asks again without it.
+    """
+
+    def features(self) -> set[str]:
+        rounding = {f"inputs:{self.input_rounding}"} if self.input_rounding else set()
+        return super().features() | rounding
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearSpec(WeightSpec):
+    inputs: int
+    outputs: int
+    encoding: Encoding
+    bias: bool = False
+
+    def features(self) -> set[str]:
+        return super().features() | self.encoding.features() | _present(bias=self.bias)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoESpec(WeightSpec):
+    """Experts that each compute `down(activation(gate(x)) * up(x))`."""
+
+    experts: int
+    top_k: int
+    hidden_size: int
+    width: int
+    activation: Activation
+    gate_up_encoding: Encoding
+    down_encoding: Encoding
+
+    def features(self) -> set[str]:
+        encodings = self.gate_up_encoding.features() | self.down_encoding.features()
+        return super().features() | encodings | {f"activation:{self.activation}"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormSpec(Spec):
+    width: int
+    eps: float
+    centered: bool = False
+    """LayerNorm, which subtracts the mean and may have a bias, rather than RMSNorm."""
+    input_scale: float = 1.0
+    """Multiplies the input before it is added to the residual."""
+
+    def features(self) -> set[str]:
+        optional = _present(centered=self.centered, input_scale=self.input_scale != 1)
+        return super().features() | optional
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotarySpec(Spec):
+    head_size: int
+    rotary_size: int
+    """The leading part of each head that rotates."""
+    interleaved: bool = False
+    """Pairs are (2i, 2i + 1) rather than (i, i + rotary_size / 2)."""
+
+    def features(self) -> set[str]:
+        partial = self.rotary_size != self.head_size
+        return super().features() | _present(interleaved=self.interleaved, partial=partial)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedActivationSpec(Spec):
+    width: int
+    activation: Activation
+
+    def features(self) -> set[str]:
+        return super().features() | {f"activation:{self.activation}"}

@@ -1,0 +1,37 @@
+"""Every interface in plain torch: the oracle, and the fallback on any device."""
+
+from typing import Any
+
+from northbridge.backend import Communicator, Device, HostDevice, Kernel, hookimpl
+from northbridge.reference.attention import ReferenceAttention
+from northbridge.reference.communicator import HostGloo
+from northbridge.reference.linear import ReferenceLinear, ReferenceMoE
+from northbridge.reference.ops import ReferenceGatedActivation, ReferenceNorm, ReferenceRotary
+
+API_VERSION = 1
+
+
+class ReferenceDevice(HostDevice):
+    name = "reference"
+
+
+@hookimpl
+def register_devices() -> list[Device]:
+    return [ReferenceDevice()]
+
+
+@hookimpl
+def register_kernels() -> list[type[Kernel[Any]]]:
+    return [
+        ReferenceAttention,
+        ReferenceLinear,
+        ReferenceMoE,
+        ReferenceNorm,
+        ReferenceRotary,
+        ReferenceGatedActivation,
+    ]
+
+
+@hookimpl
+def register_communicators() -> list[type[Communicator]]:
+    return [HostGloo]

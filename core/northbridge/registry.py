@@ -1,0 +1,126 @@
+"""Finds the installed plugins and what they register. A broken one is reported and skipped."""
+
+import functools
+import importlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from typing import Any, TypeVar
+
+import pluggy
+
+from northbridge.backend import (
+    API_VERSION,
+    Communicator,
+    Device,
+    Kernel,
+    ModelFamily,
+    QuantFormat,
+    hooks,
+)
+
+EXTRA_PLUGINS_VARIABLE = "NORTHBRIDGE_PLUGINS"
+
+Candidate = TypeVar("Candidate", type[Kernel[Any]], type[Communicator])
+
+
+@dataclass
+class Plugin:
+    name: str
+    module: str
+    problem: str = ""
+    """Why it was skipped, with the remedy."""
+    devices: list[Device] = field(default_factory=list)
+    kernels: list[type[Kernel[Any]]] = field(default_factory=list)
+    communicators: list[type[Communicator]] = field(default_factory=list)
+    formats: list[type[QuantFormat]] = field(default_factory=list)
+    families: list[ModelFamily] = field(default_factory=list)
+
+
+class Registry:
+    def __init__(self, modules: Iterable[tuple[str, str]]) -> None:
+        """Loads plugins, given as pairs of a name and a module to import."""
+        self.plugins: list[Plugin] = []
+        claimed: dict[str, str] = {}
+        for name, module in modules:
+            try:
+                plugin = _load(name, module)
+                _claim_names(plugin, claimed)
+            except (Exception, SystemExit) as error:
+                problem = f"{type(error).__name__}: {error}. Upgrade or uninstall {module}."
+                plugin = Plugin(name, module, problem)
+            self.plugins.append(plugin)
+        self.devices = {device.name: device for p in self.plugins for device in p.devices}
+        self.formats = [format for p in self.plugins for format in p.formats]
+        self.families = [family for p in self.plugins for family in p.families]
+
+    @property
+    def problems(self) -> list[str]:
+        return [f"Plugin {p.name} was skipped. {p.problem}" for p in self.plugins if p.problem]
+
+    def kernels(self, device: str, interface: str | None = None) -> list[type[Kernel[Any]]]:
+        """The device's kernels, best first."""
+        everything = (kernel for plugin in self.plugins for kernel in plugin.kernels)
+        return _ranked((k for k in everything if interface in (None, k.interface)), device)
+
+    def communicators(self, device: str) -> list[type[Communicator]]:
+        return _ranked((c for plugin in self.plugins for c in plugin.communicators), device)
+
+
+@functools.cache
+def installed() -> Registry:
+    """The `northbridge` entry points, then the modules that NORTHBRIDGE_PLUGINS lists."""
+    points = sorted({(point.name, point.value) for point in entry_points(group="northbridge")})
+    # Ours come first, so that a stranger's plugin cannot displace one by taking its names.
+    points.sort(key=lambda point: not point[1].startswith("northbridge."))
+    extra = os.environ.get(EXTRA_PLUGINS_VARIABLE, "").replace(",", " ").split()
+    return Registry([*points, *((module, module) for module in extra)])
+
+
+def _ranked(candidates: Iterable[Candidate], device: str) -> list[Candidate]:
+    usable = [c for c in candidates if device in c.devices or "*" in c.devices]
+    return sorted(usable, key=lambda candidate: -candidate.priority)
+
+
+def _load(name: str, module_name: str) -> Plugin:
+    module = importlib.import_module(module_name)
+    version = getattr(module, "API_VERSION", None)
+    if version != API_VERSION:
+        raise ImportError(f"its API_VERSION is {version}, and this Northbridge has {API_VERSION}")
+    # A manager of its own keeps one plugin's failure from cutting short the calls to others.
+    manager = pluggy.PluginManager("northbridge")
+    manager.add_hookspecs(hooks)
+    manager.register(module, name)
+    manager.check_pending()
+
+    def collect(kind: str, base: type, *, classes: bool) -> list[Any]:
+        items = [item for result in getattr(manager.hook, f"register_{kind}")() for item in result]
+        for item in items:
+            is_class = isinstance(item, type)
+            if is_class != classes or not issubclass(item if is_class else type(item), base):
+                wanted = "subclasses" if classes else "instances"
+                raise TypeError(f"register_{kind} must give {wanted} of {base.__name__}: {item!r}")
+        return items
+
+    return Plugin(
+        name,
+        module_name,
+        devices=collect("devices", Device, classes=False),
+        kernels=collect("kernels", Kernel, classes=True),
+        communicators=collect("communicators", Communicator, classes=True),
+        formats=collect("formats", QuantFormat, classes=True),
+        families=collect("families", ModelFamily, classes=False),
+    )
+
+
+def _claim_names(plugin: Plugin, claimed: dict[str, str]) -> None:
+    """Workers find kernels by name, so a name may mean only one thing."""
+    names = [f"the device {device.name!r}" for device in plugin.devices]
+    candidates: list[Any] = [*plugin.kernels, *plugin.communicators]
+    for candidate in candidates:
+        names += [f"{candidate.interface} {candidate.name!r} on {d}" for d in candidate.devices]
+    for name in names:
+        if name in claimed or names.count(name) > 1:
+            raise ValueError(f"{name} is already registered by {claimed.get(name, plugin.name)}")
+    claimed.update(dict.fromkeys(names, plugin.name))

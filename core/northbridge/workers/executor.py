@@ -1,0 +1,34 @@
+"""What the engine sees of its workers."""
+
+from typing import Protocol
+
+from northbridge.errors import NorthbridgeError
+from northbridge.planning.plan import Plan
+from northbridge.workers.batch import Batch
+from northbridge.workers.sampler import StepResult
+
+
+class WorkerFailure(NorthbridgeError):
+    """A worker died, hung or raised. Batches in flight and the cache's contents are lost."""
+
+
+class Executor(Protocol):
+    """Used from one thread, except that any may read `failure` or call `close`."""
+
+    plan: Plan
+    """As settled by rehearsal. Restarts keep its page counts."""
+
+    @property
+    def failure(self) -> str | None:
+        """The root cause, from within a second of a death (idle or not) until a restart is done."""
+
+    def submit(self, batch: Batch) -> None:
+        """Queues a step without waiting for it. A failure shows in `collect`."""
+
+    def collect(self) -> StepResult:
+        """Waits for the oldest step in flight, or raises WorkerFailure."""
+
+    def restart(self) -> None:
+        """Replaces every worker and waits until they are ready, or raises WorkerFailure."""
+
+    def close(self) -> None: ...
