@@ -1,0 +1,171 @@
+"""Tiny random checkpoints, written by transformers, and transformers' answers for them.
+
+Sizes are awkward on purpose: odd head groups, widths and vocabularies, and windows of 11 tokens.
+"""
+
+import functools
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+WINDOW = 11
+SPECIAL_TOKENS = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
+TOKENIZER_SIZE = 320
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_TOKENS = {"vocab_size": 331, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_COMMON = _TOKENS | {
+    "hidden_size": 96,
+    "intermediate_size": 136,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+_MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.11,
+    "logits_scaling": 1.7,
+}
+_GEMMA4 = _MIXED | {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 30.0,
+    "hidden_size_per_layer_input": 0,
+}
+
+# A name for tests -> transformers' model type and the config's fields.
+FAMILIES = {
+    "llama": ("llama", _COMMON),
+    "mistral": ("mistral", _COMMON | {"sliding_window": WINDOW, "head_dim": 24}),
+    "qwen2": (
+        "qwen2",
+        _COMMON | {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", _COMMON | {"head_dim": 32, "tie_word_embeddings": True}),
+    "phi3": ("phi3", _COMMON | {"sliding_window": WINDOW, "partial_rotary_factor": 0.75}),
+    "glm4": ("glm4", _COMMON | {"head_dim": 32}),
+    "gemma3": ("gemma3_text", _COMMON | _MIXED | {"head_dim": 32, "query_pre_attn_scalar": 20}),
+    "gemma4": ("gemma4_text", _COMMON | _GEMMA4),
+    "gemma4_unified": ("gemma4_unified_text", _COMMON | _GEMMA4),
+    "granite": ("granite", _COMMON | _GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "gpt2": ("gpt2", _TOKENS | {"n_embd": 96, "n_layer": 2, "n_head": 6, "n_positions": 512}),
+    "mixtral": ("mixtral", _COMMON | {"num_local_experts": 5, "intermediate_size": 72}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _COMMON
+        | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+        | {"norm_topk_prob": True, "mlp_only_layers": [0]},
+    ),
+    "granitemoe": (
+        "granitemoe",
+        _COMMON | _GRANITE | {"num_local_experts": 5, "intermediate_size": 40},
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        _COMMON
+        | _GEMMA4
+        | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3}
+        | {"moe_intermediate_size": 48},
+    ),
+}
+
+
+def tiny_model(family, folder, *, seed=0, **config_overrides):
+    """Writes a float32 checkpoint with a tokenizer and a chat template, and returns its folder."""
+    model_type, fields = FAMILIES[family]
+    fields = json.loads(json.dumps(fields | config_overrides))
+    if "layer_types" in fields and "layer_types" not in config_overrides:
+        count = fields["num_hidden_layers"]
+        fields["layer_types"] = (fields["layer_types"] * count)[-count:]
+    config = transformers.AutoConfig.for_model(model_type, **fields)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    randomize(model, seed)
+    transformers.utils.logging.disable_progress_bar()
+    model.save_pretrained(folder)
+    write_tokenizer(folder)
+    return Path(folder)
+
+
+@torch.no_grad()
+def randomize(model, seed=0):
+    """Moves every weight off its default, at sizes at which each one affects the output."""
+    generator = torch.Generator().manual_seed(seed)
+    hidden_size = model.config.get_text_config().hidden_size
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if name.endswith("bias"):
+            tensor.copy_(0.2 * noise)
+        elif tensor.ndim <= 1:
+            # Gemma 4 does not scale its attention scores, so its q and k norms have to.
+            middle = 0.5 if "q_norm" in name or "k_norm" in name else 1.0
+            tensor.copy_(middle * (1 + 0.2 * noise))
+        elif any(part in name for part in ("embed_tokens", "lm_head", "wte", "wpe")):
+            tensor.copy_(noise * hidden_size**-0.5)
+        else:
+            tensor.copy_(noise * tensor.shape[-1] ** -0.5)
+
+
+def write_tokenizer(folder):
+    """A byte-level BPE of 320 tokens, which encodes any text."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=TOKENIZER_SIZE,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    text = (
+        "the user and the assistant talk about the weather in the north, where a bridge crosses "
+        "the river. Hello there! The system answers every question with one short sentence."
+    )
+    tokenizer.train_from_iterator([text], trainer)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token="<|pad|>",
+        bos_token="<|im_start|>",
+        eos_token="<|im_end|>",
+        chat_template=CHAT_TEMPLATE,
+    ).save_pretrained(folder)
+
+
+@functools.lru_cache(maxsize=2)
+def _load(folder, stamps):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"], f"transformers left these random: {report['missing_keys']}"
+    return model.eval()
+
+
+def reference_model(folder):
+    """transformers' float32 model for a folder or a hub name."""
+    stamps = tuple(file.stat().st_mtime_ns for file in sorted(Path(folder).glob("*")))
+    return _load(str(folder), stamps)
+
+
+@torch.no_grad()
+def reference_logprobs(folder, token_ids):
+    """float32 [tokens, vocabulary]: row i holds the log-probabilities of token i + 1."""
+    logits = reference_model(folder)(torch.tensor([list(token_ids)]), use_cache=False).logits
+    return logits[0].float().log_softmax(-1)
+
+
+def random_tokens(count, seed=0):
+    """Ids that the tokenizer has, none of them special."""
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randint(len(SPECIAL_TOKENS), TOKENIZER_SIZE, (count,), generator=generator)
+    return ids.tolist()
