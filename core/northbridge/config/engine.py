@@ -1,0 +1,190 @@
+"""Every setting of the engine, once: its type, default, help and bounds."""
+
+import logging
+import os
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from northbridge.config import vllm
+from northbridge.config.options import flag, option, options_of, read_options, suggestion
+from northbridge.errors import Refusal
+
+logger = logging.getLogger(__name__)
+
+MODEL = "Model"
+CACHE = "Memory and KV cache"
+SCHEDULING = "Scheduling"
+DEVICE = "Device and kernels"
+RANKS = "Parallelism and recovery"
+
+_DTYPES = {
+    "bfloat16": ("bf16", "torch.bfloat16"),
+    "float16": ("half", "fp16", "torch.float16"),
+    "float32": ("float", "fp32", "torch.float32"),
+}
+
+
+def _pin(what: str) -> Any:
+    help = f"Use this {what}, and fail rather than replace it."
+    return option(None, help, DEVICE, metavar="NAME", aliases={"auto": None})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """What the user asked for. None leaves the choice to the Plan."""
+
+    model: str = field(metadata={"help": "A hub name or a folder.", "group": MODEL})
+    tokenizer: str | None = option(
+        None, "A hub name or a folder to take the tokenizer from.", MODEL, metavar="MODEL"
+    )
+    revision: str | None = option(None, "The model's branch, tag or commit on the hub.", MODEL)
+    download_dir: str | None = option(
+        None, "Where downloads go, in place of the Hugging Face cache.", MODEL, metavar="FOLDER"
+    )
+    hf_overrides: dict[str, Any] = option({}, "Values that replace config.json's.", MODEL)
+    trust_remote_code: bool = option(False, "Let the repository's own Python code run.", MODEL)
+    load_format: Literal["auto", "safetensors", "dummy"] = option(
+        "auto", "dummy makes random weights and downloads none.", MODEL
+    )
+    generation_config: str = option(
+        "auto",
+        "Where sampling defaults come from: auto (the model's), vllm (neutral) or a folder.",
+        MODEL,
+        metavar="SOURCE",
+    )
+    override_generation_config: dict[str, Any] = option(
+        {}, "Values that replace generation_config.json's.", MODEL
+    )
+    chat_template: str | None = option(
+        None, "A Jinja chat template, as a file or as text.", MODEL, metavar="TEMPLATE"
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
+        "auto",
+        "The type of activations and unquantized weights.",
+        MODEL,
+        aliases={alias: dtype for dtype, aliases in _DTYPES.items() for alias in aliases},
+    )
+    max_model_len: int | None = option(
+        None,
+        "Tokens of prompt plus output. Left out: the model's context, shrunk until it fits.",
+        MODEL,
+        minimum=1,
+        aliases={"auto": None, "-1": None},
+    )
+    quantization: str | None = option(
+        None,
+        "The checkpoint's format, which is otherwise detected, or one to quantize to on load.",
+        MODEL,
+        flags=("-q",),
+        metavar="FORMAT",
+        aliases={"none": None},
+    )
+    load_in_low_bit: Literal["fp8", "fp8_e4m3", "fp8_e5m2", "sym_int8", "sym_int4"] | None = option(
+        None, "Quantize the weights on load, by IPEX-LLM's names.", MODEL
+    )
+    seed: int | None = option(None, "Seeds the requests that bring no seed.", MODEL)
+
+    kv_cache_dtype: Literal[
+        "auto", "fp8", "fp8_e4m3", "fp8_e5m2", "int8_per_token_head", "int4_per_token_head"
+    ] = option("auto", "How keys and values are stored. auto follows --dtype.", CACHE)
+    block_size: int | None = option(None, "Tokens in a cache page.", CACHE, minimum=1)
+    gpu_memory_utilization: float = option(
+        0.9,
+        "The share of each device's memory to use.",
+        CACHE,
+        flags=("--device-memory-utilization",),
+        metavar="SHARE",
+        above=0,
+        maximum=1,
+    )
+    kv_cache_memory_bytes: int | None = option(
+        None, "Each rank's cache size, in place of all the memory that is left.", CACHE, minimum=1
+    )
+    num_gpu_blocks_override: int | None = option(
+        None, "The cache size as a number of pages.", CACHE, minimum=1
+    )
+    enable_prefix_caching: bool = option(
+        True, "Reuse the pages of prompts that start alike.", CACHE
+    )
+
+    max_num_seqs: int | None = option(None, "The most sequences in a step.", SCHEDULING, minimum=1)
+    max_num_batched_tokens: int | None = option(
+        None, "The most tokens in a step. Longer prompts go in chunks.", SCHEDULING, minimum=1
+    )
+    max_logprobs: int = option(
+        20, "The most log-probabilities a request may ask for per token.", SCHEDULING, minimum=0
+    )
+
+    device: str = option(
+        "auto", "auto, reference, or a name from `northbridge devices`.", DEVICE, metavar="NAME"
+    )
+    hardware: str | None = option(
+        None, "Plan for this card, which the machine need not have.", DEVICE, metavar="CARD"
+    )
+    emulate: bool = option(False, "Run the device's kernels on the CPU, to test them.", DEVICE)
+    enforce_eager: bool = option(False, "Do not capture steps as graphs.", DEVICE)
+    attention_backend: str | None = _pin("attention kernel")
+    linear_backend: str | None = _pin("linear kernel")
+    moe_backend: str | None = _pin("mixture-of-experts kernel")
+    ops_backend: str | None = _pin("kernel for norms, rotary embeddings and activations")
+    communicator_backend: str | None = _pin("transport between ranks")
+    exclude_backends: tuple[str, ...] = option(
+        (), "Kernels and transports never to use.", DEVICE, metavar="NAME"
+    )
+
+    tensor_parallel_size: int = option(
+        1, "Ranks that share each layer, up to the query heads.", RANKS, flags=("-tp",), minimum=1
+    )
+    pipeline_parallel_size: int = option(
+        1, "Stages that the layers are split into.", RANKS, flags=("-pp",), minimum=1
+    )
+    distributed_executor_backend: Literal["mp", "ray"] = option(
+        "mp", "mp runs on this machine; ray can span several.", RANKS, aliases={"uni": "mp"}
+    )
+    step_timeout: float = option(
+        300.0, "Restart the workers after a step this long.", RANKS, metavar="SECONDS", above=0
+    )
+    rehearsal_timeout: float = option(
+        120.0,
+        "Replace a kernel or transport that takes this long in rehearsal.",
+        RANKS,
+        metavar="SECONDS",
+        above=0,
+    )
+    compile_timeout: float = option(
+        1200.0, "The longer deadline for compiling kernels.", RANKS, metavar="SECONDS", above=0
+    )
+
+    def __post_init__(self) -> None:
+        checks = (o.problem(getattr(self, o.name)) for o in options_of(EngineConfig).values())
+        if problems := [problem for problem in checks if problem]:
+            raise Refusal(problems)
+
+    @classmethod
+    def from_kwargs(cls, /, **given: Any) -> Self:
+        """Settings as people write them for vLLM, in a shell, in YAML or in Python.
+
+        Logs one notice for those that mean nothing here. Raises a Refusal that lists every
+        unsupported, misspelt or invalid one. `hf_token` goes to the environment as HF_TOKEN,
+        so that it is in no plan or log.
+        """
+        known = options_of(cls)
+        token = given.pop("hf_token", None)
+        translated = vllm.translate({k: v for k, v in given.items() if v is not None}, known)
+        problems = translated.problems
+        for name in translated.unknown:
+            hint = suggestion(flag(name), map(flag, [*known, *vllm.NAMES]))
+            problems.append(f"{flag(name)} is not a known setting.{hint}")
+        values = read_options(cls, translated.options, problems)
+        if not str(given.get("model") or "").strip():
+            problems.append("No model was named. Give a hub name or a folder.")
+        if problems:
+            raise Refusal(problems)
+        if translated.ignored:
+            logger.warning("Ignored, with no effect here: %s.", "; ".join(translated.ignored))
+        if isinstance(token, str) and token:
+            os.environ["HF_TOKEN"] = token
+        if "exclude_backends" in values:
+            names = ",".join(values["exclude_backends"]).replace(",", " ").split()
+            values["exclude_backends"] = tuple(names)
+        return cls(**values)

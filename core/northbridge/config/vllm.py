@@ -1,0 +1,263 @@
+"""What becomes of vLLM's settings that Northbridge lacks: a notice, a refusal or a new name."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from northbridge.config.options import flag, read_object
+
+
+@dataclass(frozen=True)
+class Family:
+    """Settings that share a reason. The names are separated by spaces."""
+
+    reason: str
+    switches: str = ""
+    valued: str = ""
+    pattern: str = ""
+    """Matches the family's rarer names."""
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.switches.split(), *self.valued.split()]
+
+
+# None of these changes what a request returns.
+IGNORED = (
+    Family(
+        "prompts are never logged and figures are at /metrics",
+        "disable_log_requests enable_log_requests enable_log_outputs enable_log_deltas "
+        "disable_log_stats log_error_stack aggregate_engine_logging enable_mfu_metrics "
+        "kv_cache_metrics cudagraph_metrics enable_logging_iteration_details",
+        "max_log_len show_hidden_metrics_for_version otlp_traces_endpoint collect_detailed_traces "
+        "logging_config log_config_file profiler_config disable_access_log_for_endpoints",
+    ),
+    Family(
+        "always on",
+        "enable_prompt_tokens_details enable_server_load_tracking enable_reasoning "
+        "use_v2_block_manager enable_fault_tolerance",
+    ),
+    Family(
+        "the scheduler always chunks prompts and recomputes what it preempts",
+        "enable_chunked_prefill async_scheduling disable_async_output_proc "
+        "disable_hybrid_kv_cache_manager multi_step_stream_outputs scheduler_reserve_full_isl",
+        "swap_space preemption_mode num_scheduler_steps scheduler_delay_factor stream_interval "
+        "max_num_partial_prefills max_long_partial_prefills long_prefill_token_threshold "
+        "prefix_caching_hash_algo num_lookahead_slots watermark",
+    ),
+    Family(
+        "the plan chooses kernels, transports and graphs",
+        "disable_custom_all_reduce disable_cascade_attn enable_flashinfer_autotune numa_bind "
+        "kv_sharing_fast_prefill enable_cumem_allocator",
+        "compilation_config optimization_level performance_mode cuda_graph_sizes "
+        "cudagraph_capture_sizes max_cudagraph_capture_size max_seq_len_to_capture "
+        "max_context_len_to_capture attention_config kernel_config model_impl "
+        "guided_decoding_backend",
+    ),
+    Family(
+        "each rank reads its own slices of the weights",
+        "use_tqdm_on_load allow_deprecated_quantization",
+        "max_parallel_loading_workers safetensors_load_strategy model_loader_extra_config "
+        "ignore_patterns",
+    ),
+    Family(
+        "there is one front process",
+        "disable_frontend_multiprocessing engine_use_ray",
+        "api_server_count tokenizer_pool_size tokenizer_pool_type renderer_num_workers",
+    ),
+    Family(
+        "only text is served",
+        "language_model_only skip_mm_profiling disable_mm_preprocessor_cache "
+        "disable_chunked_mm_input interleave_mm_strings",
+        "limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb mm_processor_cache_type "
+        "mm_encoder_tp_mode media_io_kwargs allowed_local_media_path allowed_media_domains",
+    ),
+)
+
+REFUSED = (
+    Family(
+        "LoRA is not supported. Merge the adapter into the model and serve that",
+        "enable_lora",
+        "lora_modules max_loras max_lora_rank",
+        r"lora|prompt_adapter",
+    ),
+    Family(
+        "speculative decoding is not supported. Leave it out",
+        valued="speculative_config speculative_model num_speculative_tokens",
+        pattern=r"^spec_|speculative|^ngram_",
+    ),
+    Family(
+        "embeddings, classification and scoring are not supported, only generating text",
+        "enable_prompt_embeds",
+        "task runner convert pooler_config override_pooler_config",
+    ),
+    Family(
+        "expert parallelism is not supported. --tensor-parallel-size splits every expert",
+        "enable_expert_parallel enable_eplb",
+        "all2all_backend",
+        r"eplb|^expert_|elastic_ep|dbo",
+    ),
+    Family(
+        "data parallelism is not supported. Start a server per replica behind a load balancer",
+        "headless",
+        "data_parallel_size",
+        r"^data_parallel_|^dp_",
+    ),
+    Family(
+        "context parallelism is not supported. Use --tensor-parallel-size",
+        valued="decode_context_parallel_size prefill_context_parallel_size",
+        pattern=r"^d?cp_",
+    ),
+    Family(
+        "several machines are joined through --distributed-executor-backend ray",
+        valued="nnodes node_rank master_addr master_port",
+    ),
+    Family(
+        "offloading and cache transfer are not supported. Quantize, or use more ranks",
+        valued="cpu_offload_gb kv_transfer_config kv_events_config",
+        pattern=r"offload",
+    ),
+    Family(
+        "vLLM's extension classes do not load here. Northbridge has its own plugins",
+        valued="worker_cls worker_extension_cls scheduler_cls logits_processors middleware "
+        "tool_parser_plugin reasoning_parser_plugin io_processor_plugin additional_config",
+    ),
+    Family(
+        "only Hugging Face configs and tokenizers are read. See --tokenizer and --hf-overrides",
+        "skip_tokenizer_init",
+        "tokenizer_mode config_format hf_config_path",
+    ),
+    Family(
+        "one commit serves for everything. Use --revision, or a folder as --tokenizer",
+        valued="tokenizer_revision code_revision",
+    ),
+    Family(
+        "cards are chosen with the vendor's variable for visible devices",
+        valued="device_ids",
+    ),
+    Family(
+        "it is not supported, and going on without it would change what clients get",
+        "disable_sliding_window calculate_kv_scales enable_sleep_mode return_tokens_as_token_ids "
+        "enable_force_include_usage exclude_tools_when_tool_choice_none enable_request_id_headers "
+        "trust_request_chat_template enable_tokenizer_info_endpoint enable_ssl_refresh grpc",
+        "logprobs_mode scheduling_policy quantization_config kv_cache_dtype_skip_layers "
+        "structured_outputs_config reasoning_config chat_template_content_format response_role "
+        "default_chat_template_kwargs tool_server uds root_path ssl_ciphers",
+    ),
+)
+
+# The values with which a refused setting asks for nothing. Being off or empty always does.
+HARMLESS = {
+    "task": ("auto", "generate"),
+    "runner": ("auto", "generate"),
+    "convert": ("auto",),
+    "data_parallel_size": ("1",),
+    "decode_context_parallel_size": ("1",),
+    "prefill_context_parallel_size": ("1",),
+    "nnodes": ("1",),
+    "node_rank": ("0",),
+    "cpu_offload_gb": ("0", "0.0"),
+    "tokenizer_mode": ("auto", "hf"),
+    "config_format": ("auto", "hf"),
+    "logprobs_mode": ("raw_logprobs",),
+    "scheduling_policy": ("fcfs",),
+    "chat_template_content_format": ("auto", "string"),
+    "response_role": ("assistant",),
+}
+_OFF = ("false", "none", "", "{}", "[]", "()")
+
+SHORT_FLAGS = {
+    "-dp": "data_parallel_size",
+    "-ep": "enable_expert_parallel",
+    "-dcp": "decode_context_parallel_size",
+    "-pcp": "prefill_context_parallel_size",
+    "-sc": "speculative_config",
+    "-cc": "compilation_config",
+    "-ac": "attention_config",
+    "-asc": "api_server_count",
+    "-O": "optimization_level",
+}
+
+_FAMILIES = {name: family for family in (*IGNORED, *REFUSED) for name in family.names}
+SWITCHES = {"worker_use_ray", *(n for f in _FAMILIES.values() for n in f.switches.split())}
+NAMES = (*_FAMILIES, "worker_use_ray", "rope_scaling", "rope_theta", "hf_token")
+
+
+@dataclass
+class Translation:
+    options: dict[str, Any] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)
+
+
+def family_of(name: str) -> Family | None:
+    rarer = (family for family in REFUSED if family.pattern and re.search(family.pattern, name))
+    return _FAMILIES.get(name) or next(rarer, None)
+
+
+def translate(given: Mapping[str, Any], known: Container[str]) -> Translation:
+    """Sorts settings into ours, those that can be ignored, those refused and the unknown."""
+    result = Translation()
+    ignored: dict[str, list[str]] = defaultdict(list)
+    refused: dict[str, list[str]] = defaultdict(list)
+    given = _renamed(given, result.problems)
+    for name, value in given.items():
+        if reason := _meaningless_value(name, value, given):
+            ignored[reason].append(f"{flag(name)} {value}")
+        elif name in known:
+            result.options[name] = value
+        elif (family := family_of(name)) is None:
+            result.unknown.append(name)
+        elif family in IGNORED:
+            ignored[family.reason].append(flag(f"no_{name}" if value is False else name))
+        elif _asks_for_nothing(name, value, given):
+            ignored["already so"].append(flag(f"no_{name}" if value is False else name))
+        else:
+            refused[family.reason].append(flag(name))
+    result.ignored = [f"{', '.join(flags)} ({reason})" for reason, flags in ignored.items()]
+    result.problems += [f"{', '.join(flags)}: {reason}." for reason, flags in refused.items()]
+    return result
+
+
+def _asks_for_nothing(name: str, value: Any, given: Mapping[str, Any]) -> bool:
+    if name in ("tokenizer_revision", "code_revision"):
+        return bool(value == given.get("revision", "main"))
+    return str(value).lower() in (*_OFF, *HARMLESS.get(name, ()))
+
+
+def _meaningless_value(name: str, value: Any, given: Mapping[str, Any]) -> str | None:
+    """For flags that we have too: why one of vLLM's values can be dropped."""
+    if name == "attention_backend" and re.fullmatch(
+        r"FLASH\w+|\w+_ATTN\w*|ROCM_\w+|XFORMERS|TORCH_SDPA|FLEX_ATTENTION", str(value)
+    ):
+        return "one of vLLM's kernels; the plan names ours"
+    if name == "load_format" and value in ("fastsafetensors", "runai_streamer", "hf"):
+        return "safetensors files are read directly"
+    if name == "kv_cache_dtype" and value in ("float16", "bfloat16"):
+        dtype = str(given.get("dtype", "auto")).replace("half", "float16")
+        return "an unquantized cache follows --dtype" if dtype in ("auto", value) else None
+    return None
+
+
+def _renamed(given: Mapping[str, Any], problems: list[str]) -> dict[str, Any]:
+    """Older and newer spellings of settings that we have."""
+    options = dict(given)
+    if "device_memory_utilization" in options:
+        options["gpu_memory_utilization"] = options.pop("device_memory_utilization")
+    if str(options.pop("worker_use_ray", False)).lower() not in _OFF:
+        options["distributed_executor_backend"] = "ray"
+    for name in ("rope_scaling", "rope_theta"):
+        if name in options:
+            value = options.pop(name)
+            try:
+                value = json.loads(value) if isinstance(value, str) else value
+                overrides = read_object(options.get("hf_overrides", {}))
+            except ValueError:
+                problems.append(f"{flag(name)} and --hf-overrides must be valid JSON.")
+            else:
+                options["hf_overrides"] = {**overrides, name: value}
+    return options
