@@ -8,3 +8,4 @@ class HostGloo(ProcessGroupCommunicator):
     devices = ("*",)
     priority = 0
     backend = "gloo"
+    through_host = True
