@@ -1,0 +1,1 @@
+"""Hub and folder access, tensor headers and sliced reads."""

@@ -1,0 +1,195 @@
+"""How each module will be held: as the checkpoint stores it, or quantized on load."""
+
+import copy
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from northbridge.backend import (
+    Encoding,
+    InputRounding,
+    ModuleRole,
+    QuantFormat,
+    Storage,
+    StoredModule,
+    TensorLayout,
+)
+from northbridge.checkpoint import quantize
+from northbridge.config import EngineConfig
+from northbridge.errors import NorthbridgeError
+
+_FLOATS = ("bfloat16", "float16", "float32", "float64")
+# Tensors beside a weight that are about something else: biases, activations or the cache.
+_NOT_THE_WEIGHT = re.compile(r"bias|(input|output|[qkv])_(global_)?(scale|zero_point|bias)")
+# Stacked experts are bare parameters, and their scales are named by a suffix.
+_SUFFIXED = re.compile(r"(.*_proj)_((?:weight_|input_)?scale(?:_inv|_2)?)")
+_MISMATCH = "config.json and the weights disagree. Get both again, from one version of the model."
+
+
+@dataclass(frozen=True)
+class Located:
+    """A module, and where its tensors are."""
+
+    module: StoredModule
+    storage: Storage | None
+    """None if it is stored as plain floats."""
+    names: Mapping[str, str]
+    """Its tensors' full names, by their last part."""
+
+
+class Scheme:
+    """Pure and picklable. With no headers it goes by the config alone, and checks nothing."""
+
+    def __init__(
+        self,
+        model_config: Mapping[str, Any],
+        config: EngineConfig,
+        formats: Sequence[type[QuantFormat]],
+        headers: Mapping[str, TensorLayout] | None,
+    ) -> None:
+        self.format = _recognize(model_config.get("quantization_config"), formats)
+        self.on_load = _on_load(config, self.format)
+        self.notices: tuple[str, ...] = self.format.notices if self.format else ()
+        self.headers = headers
+        self._parts = _by_module(headers or {})
+
+    def __contains__(self, name: str) -> bool:
+        """Whether the headers show this tensor or module."""
+        return name in self._parts or name in (self.headers or ())
+
+    def with_headers(self, headers: Mapping[str, TensorLayout]) -> "Scheme":
+        scheme = copy.copy(self)
+        scheme.headers, scheme._parts = headers, _by_module(headers)
+        return scheme
+
+    def describe(
+        self, name: str, rows: int, columns: int, *, role: ModuleRole = "linear", stacked: int = 0
+    ) -> tuple[Encoding, InputRounding | None]:
+        """Takes a module's name and whole size; `stacked` counts the experts in its tensors."""
+        if storage := self.locate(name, (rows, columns), role, stacked).storage:
+            return storage.encoding, storage.input_rounding
+        if self.on_load is None or role in ("router", "embedding"):
+            return Encoding(), None
+        if role == "linear":
+            return self.on_load.encoding, self.on_load.input_rounding
+        # A decode step reads the whole head, and errors there go straight into the logits.
+        return quantize.INT8.encoding, None
+
+    def check_matrix(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        *,
+        role: ModuleRole = "linear",
+        stacked: int = 0,
+        transposed: bool = False,
+    ) -> Located:
+        """Refuses, by name, a tensor of this module that is missing, misshapen or unexplained."""
+        located = self.locate(name, shape, role, stacked)
+        if self.headers is None:
+            return located
+        module, storage = located.module, located.storage
+        if storage is None:
+            plain = module.expect("weight", [shape[::-1] if transposed else shape], _FLOATS)
+            storage = Storage(Encoding(), {"weight": plain})
+        kind = f"{self.format.names[0]} " if self.format and located.storage else ""
+        for part, layout in storage.tensors.items():
+            full_name = located.names.get(part, f"{name}.{part}")
+            self._compare(full_name, layout.stacked(stacked) if stacked else layout, kind)
+        for part, full_name in located.names.items():
+            if part not in (*storage.tensors, *storage.unused) and not _NOT_THE_WEIGHT.match(part):
+                raise NorthbridgeError(
+                    f"The tensor {full_name} has no meaning for a {kind or 'plain '}weight, "
+                    "and leaving it out could change the results.",
+                    _MISMATCH,
+                )
+        return located
+
+    def check_tensor(self, name: str, shape: Sequence[int]) -> None:
+        """The same for a norm's weight, a bias or another tensor of floats."""
+        if self.headers is not None:
+            found = self.headers.get(name)
+            dtype = found.dtype if found and found.dtype in _FLOATS else _FLOATS[0]
+            self._compare(name, TensorLayout(tuple(shape), dtype), "")
+
+    def locate(self, name: str, shape: tuple[int, int], role: ModuleRole, stacked: int) -> Located:
+        headers = self.headers or {}
+        names = self._parts.get(name, {}) | ({"weight": name} if name in headers else {})
+        found = {
+            part: TensorLayout(headers[full].shape[bool(stacked) :], headers[full].dtype)
+            for part, full in names.items()
+        }
+        module = StoredModule(name, *shape, role, found)
+        # Ignore lists are often incomplete, or spell names as some other library does.
+        weight_parts = [part for part in found if not _NOT_THE_WEIGHT.match(part)]
+        plain = weight_parts == ["weight"] and found["weight"].dtype in _FLOATS
+        storage = self.format.describe(module) if self.format and not plain else None
+        return Located(module, storage, names)
+
+    def _compare(self, name: str, expected: TensorLayout, kind: str) -> None:
+        found = (self.headers or {}).get(name)
+        if found is None:
+            raise NorthbridgeError(f"The checkpoint is missing the tensor {name}.", _MISMATCH)
+        if found != expected:
+            raise NorthbridgeError(
+                f"The tensor {name} is {found.dtype} {list(found.shape)}, and this {kind}model "
+                f"needs {expected.dtype} {list(expected.shape)}.",
+                _MISMATCH,
+            )
+
+
+def _by_module(headers: Mapping[str, TensorLayout]) -> dict[str, dict[str, str]]:
+    modules: dict[str, dict[str, str]] = {}
+    for name in headers:
+        module, _, part = name.rpartition(".")
+        if "_proj_" in part and (suffixed := _SUFFIXED.fullmatch(name)):
+            module, part = suffixed.groups()
+            part = f"weight_{part}" if part.startswith("scale") else part
+        modules.setdefault(module, {})[part] = name
+    return modules
+
+
+def _recognize(settings: Any, formats: Sequence[type[QuantFormat]]) -> QuantFormat | None:
+    if not settings:
+        return None
+    try:
+        for candidate in formats:
+            if recognized := candidate.recognize(settings):
+                return recognized
+    except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
+        raise NorthbridgeError(
+            f"The model's quantization_config is malformed ({type(error).__name__}: {error}).",
+            "Download config.json again.",
+        ) from None
+    known = ", ".join(candidate.names[0] for candidate in formats)
+    raise NorthbridgeError(
+        f"The model is quantized with {settings.get('quant_method')!r}, which no plugin reads.",
+        f"Use a checkpoint in one of {known}, or the original with --quantization int4 or int8.",
+    )
+
+
+def _on_load(config: EngineConfig, stored: QuantFormat | None) -> quantize.OnLoad | None:
+    asked, low_bit = config.quantization, config.load_in_low_bit
+    if asked and low_bit:
+        raise NorthbridgeError(
+            f"--quantization {asked} and --load-in-low-bit {low_bit} both set the weight type.",
+            "Pass only one of them.",
+        )
+    if not asked and not low_bit:
+        return None
+    flag = f"--quantization {asked}" if asked else f"--load-in-low-bit {low_bit}"
+    if stored:
+        if asked in stored.names:
+            return None
+        raise NorthbridgeError(
+            f"The checkpoint is already quantized, with {stored.names[0]}, so {flag} cannot apply.",
+            "Leave the flag out, or use the unquantized model.",
+        )
+    choices = quantize.QUANTIZATION if asked else quantize.LOW_BIT
+    if (choice := choices.get(str(asked or low_bit))) is None:
+        raise NorthbridgeError(
+            f"The checkpoint is not quantized, and {flag} cannot be done on load.",
+            f"Choose one of {', '.join(choices)}, or use a checkpoint in that format.",
+        )
+    return choice

@@ -1,0 +1,307 @@
+"""Gives a rank its slices of the weights, from a checkpoint or at random."""
+
+import math
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from northbridge.backend import (
+    DType,
+    Encoding,
+    ModuleRole,
+    PackedWeight,
+    random_weight,
+    torch_dtype,
+)
+from northbridge.checkpoint.quantize import quantize
+from northbridge.checkpoint.scheme import Scheme
+from northbridge.checkpoint.source import ModelSource
+from northbridge.checkpoint.tensor_files import FileTensor
+from northbridge.errors import NorthbridgeError
+
+__all__ = ["RandomWeights", "Scheme", "WeightReader", "Weights"]
+
+# Work is done this many elements at a time, which bounds the memory beyond the result's own.
+_READ_ELEMENTS = 1 << 24
+_QUANTIZE_ELEMENTS = 1 << 19
+_WORD = 8  # Four-bit elements in the 32-bit words that formats pack.
+
+
+class Weights(ABC):
+    """A `shape` is the whole matrix's, (outputs, inputs); `rows` and `columns` default to all.
+
+    A slice has the encoding `scheme.describe(...)[0].from_column(columns.start)`.
+    """
+
+    def __init__(self, scheme: Scheme, dtype: DType) -> None:
+        self.scheme = scheme
+        self.dtype = dtype
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.scheme
+
+    @abstractmethod
+    def tensor(
+        self, name: str, shape: Sequence[int], rows: range | None = None, dtype: DType | None = None
+    ) -> Tensor:
+        """A tensor of floats by its full name, in the model's dtype unless told another."""
+
+    @abstractmethod
+    def matrix(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        rows: range | None = None,
+        columns: range | None = None,
+        *,
+        role: ModuleRole = "linear",
+        transposed: bool = False,
+        expert: tuple[int, int] | None = None,
+    ) -> PackedWeight:
+        """A module's weight, by its name without ".weight".
+
+        `transposed` says that plain floats are stored as (inputs, outputs). `expert` is an index
+        and a count, for tensors that stack experts along a first dimension.
+        """
+
+    def experts(
+        self,
+        names: str | Sequence[str],
+        count: int,
+        shape: tuple[int, int],
+        rows: range | None = None,
+        columns: range | None = None,
+        *,
+        pad_to: tuple[int, int] | None = None,
+    ) -> PackedWeight:
+        """The same slice of every expert, stacked: from one stacked module, or from one each."""
+
+        def read(index: int) -> PackedWeight:
+            if isinstance(names, str):
+                weight = self.matrix(names, shape, rows, columns, expert=(index, count))
+            else:
+                weight = self.matrix(names[index], shape, rows, columns)
+            return weight.pad(*pad_to) if pad_to else weight
+
+        first = read(0)
+        stack = first.map(lambda tensor: tensor.new_empty((count, *tensor.shape)))
+        for index in range(count):
+            weight = read(index) if index else first
+            if weight.encoding != first.encoding:
+                raise NorthbridgeError(
+                    f"{names[index]} is {weight.encoding}, and {names[0]} is {first.encoding}.",
+                    "Use a checkpoint in which a layer's experts are all quantized alike.",
+                )
+            for field, tensor in weight.tensors.items():
+                stack.tensors[field][index] = tensor
+        return stack
+
+
+class WeightReader(Weights):
+    """Reads into host memory."""
+
+    def __init__(self, source: ModelSource, scheme: Scheme, dtype: DType) -> None:
+        self._tensors = source.tensors()
+        headers = {name: tensor.layout for name, tensor in self._tensors.items()}
+        super().__init__(scheme, dtype)
+        # The plan's encodings stand even if it was made with no headers; the files are checked.
+        self._stored = scheme.with_headers(headers)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def tensor(
+        self, name: str, shape: Sequence[int], rows: range | None = None, dtype: DType | None = None
+    ) -> Tensor:
+        self._stored.check_tensor(name, shape)
+        stored = self._tensors[name]
+        values = stored[()] if rows is None else stored[rows.start : rows.stop]
+        return _converted(name, values, dtype or self.dtype)
+
+    def matrix(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        rows: range | None = None,
+        columns: range | None = None,
+        *,
+        role: ModuleRole = "linear",
+        transposed: bool = False,
+        expert: tuple[int, int] | None = None,
+    ) -> PackedWeight:
+        rows, columns = _or_all(rows, shape[0]), _or_all(columns, shape[1])
+        stacked = expert[1] if expert else 0
+        located = self._stored.check_matrix(
+            name, shape, role=role, stacked=stacked, transposed=transposed
+        )
+        encoding, _ = self.scheme.describe(name, *shape, role=role, stacked=stacked)
+        if not rows or not columns:
+            return self._allocate(encoding.from_column(columns.start), len(rows), len(columns))
+        tensors = {part: self._tensors[full] for part, full in located.names.items()}
+        if expert:
+            tensors = {part: tensor.expert(expert[0]) for part, tensor in tensors.items()}
+        storage, format = located.storage, self._stored.format
+        if storage is None or format is None:
+            return self._from_floats(name, tensors["weight"], transposed, encoding, rows, columns)
+        wide = _widened(columns, math.lcm(_WORD, storage.encoding.group_size or 1), shape[1])
+
+        def read(part: range) -> PackedWeight:
+            tall = _widened(part, _WORD, shape[0])
+            weight = format.read(located.module, storage, tensors, tall, wide)
+            weight = weight.slice_rows(part.start - tall.start, part.stop - tall.start)
+            return weight.slice_columns(columns.start - wide.start, columns.stop - wide.start)
+
+        # A plan made with no headers has float32 scales, which hold any stored ones exactly.
+        if encoding not in (storage.encoding, replace(storage.encoding, scale_type="float32")):
+            raise _not_as_planned(name, storage.encoding, encoding)
+        return self._assemble(encoding, rows, columns, _READ_ELEMENTS // len(columns), read)
+
+    def _from_floats(
+        self,
+        name: str,
+        stored: FileTensor,
+        transposed: bool,
+        encoding: Encoding,
+        rows: range,
+        columns: range,
+    ) -> PackedWeight:
+        width = stored.layout.shape[0 if transposed else 1]
+        dense = encoding.element == "dense"
+        if not dense and self.scheme.on_load is None:
+            raise _not_as_planned(name, Encoding(), encoding)
+        # A scale is taken from its whole row or group, so that every rank finds the same one.
+        wide = _widened(columns, 1 if dense else encoding.group_size or width, width)
+
+        def read(part: range) -> PackedWeight:
+            tall = slice(part.start, part.stop)
+            values = stored[wide, tall].T if transposed else stored[tall, wide]
+            if dense:
+                return PackedWeight(encoding, len(columns), _converted(name, values, self.dtype))
+            weight = quantize(values, encoding)
+            if not weight.tensors["scales"].isfinite().all():
+                raise NorthbridgeError(
+                    f"{name} has values that are not finite, or too large for {encoding}.",
+                    "Check the checkpoint, or load it without quantizing.",
+                )
+            return weight.slice_columns(columns.start - wide.start, columns.stop - wide.start)
+
+        if dense and not transposed and stored.layout.dtype == self.dtype:
+            return read(rows)
+        step = (_READ_ELEMENTS if dense else _QUANTIZE_ELEMENTS) // (wide.stop - wide.start)
+        return self._assemble(encoding, rows, columns, step, read)
+
+    def _assemble(
+        self,
+        encoding: Encoding,
+        rows: range,
+        columns: range,
+        step: int,
+        read: Callable[[range], PackedWeight],
+    ) -> PackedWeight:
+        whole = self._allocate(encoding.from_column(columns.start), len(rows), len(columns))
+        for start in range(0, len(rows), max(1, step)):
+            part = read(rows[start : start + max(1, step)])
+            for field, target in whole.slice_rows(start, start + part.rows).tensors.items():
+                target.copy_(part.tensors[field])
+        return whole
+
+    def _allocate(self, encoding: Encoding, rows: int, columns: int) -> PackedWeight:
+        layouts = encoding.layout(rows, columns, self.dtype)
+        tensors = {field: layout.empty(torch.device("cpu")) for field, layout in layouts.items()}
+        return PackedWeight(encoding, columns, **tensors)
+
+
+class RandomWeights(Weights):
+    """Makes weights on the device, the same for a name each time, so that ranks' copies agree."""
+
+    def __init__(self, scheme: Scheme, dtype: DType, device: torch.device) -> None:
+        super().__init__(scheme, dtype)
+        self._device = device
+        self._generator = torch.Generator(device)
+
+    def tensor(
+        self, name: str, shape: Sequence[int], rows: range | None = None, dtype: DType | None = None
+    ) -> Tensor:
+        noise = torch.rand(tuple(shape), generator=self._seeded(name), device=self._device)
+        values = (noise - 0.5) / 8 + (0 if name.endswith("bias") else 1)
+        values = values if rows is None else values[rows.start : rows.stop]
+        return values.to(torch_dtype(dtype or self.dtype))
+
+    def matrix(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        rows: range | None = None,
+        columns: range | None = None,
+        *,
+        role: ModuleRole = "linear",
+        transposed: bool = False,
+        expert: tuple[int, int] | None = None,
+    ) -> PackedWeight:
+        rows, columns = _or_all(rows, shape[0]), _or_all(columns, shape[1])
+        encoding, _ = self.scheme.describe(
+            name, *shape, role=role, stacked=expert[1] if expert else 0
+        )
+        encoding = encoding.from_column(columns.start)
+        generator = self._seeded(f"{name} {rows.start} {columns.start}")
+        weight = random_weight(
+            encoding, len(rows), max(1, len(columns)), self.dtype, generator, self._device
+        )
+        if weight.group_index is not None:
+            # Projections that share an input share its order, as in real checkpoints.
+            order = torch.arange(columns.start, columns.stop, device=self._device) * 7
+            weight = replace(weight, group_index=(order % encoding.indexed_groups).int())
+        return weight if columns else weight.slice_columns(0, 0)
+
+    def experts(
+        self,
+        names: str | Sequence[str],
+        count: int,
+        shape: tuple[int, int],
+        rows: range | None = None,
+        columns: range | None = None,
+        *,
+        pad_to: tuple[int, int] | None = None,
+    ) -> PackedWeight:
+        """Copies of one expert, since copying is many times quicker than drawing."""
+        if isinstance(names, str):
+            weight = self.matrix(names, shape, rows, columns, expert=(0, count))
+        else:
+            weight = self.matrix(names[0], shape, rows, columns)
+        weight = weight.pad(*pad_to) if pad_to else weight
+        return weight.map(lambda tensor: tensor.expand(count, *tensor.shape).contiguous())
+
+    def _seeded(self, key: str) -> torch.Generator:
+        return self._generator.manual_seed(zlib.crc32(key.encode()))
+
+
+def _or_all(part: range | None, size: int) -> range:
+    if part is None:
+        return range(size)
+    if part and not 0 <= part.start < part.stop <= size:
+        raise ValueError(f"{part} is outside a dimension of {size}")
+    return part
+
+
+def _widened(part: range, unit: int, size: int) -> slice:
+    return slice(part.start // unit * unit, min(size, -(-part.stop // unit) * unit))
+
+
+def _converted(name: str, values: Tensor, dtype: DType) -> Tensor:
+    result = values.to(torch_dtype(dtype))
+    if dtype == "float16" and result is not values and (result.isinf() != values.isinf()).any():
+        raise NorthbridgeError(
+            f"{name} has values too large for float16.", "Pass --dtype bfloat16 or float32."
+        )
+    return result
+
+
+def _not_as_planned(name: str, stored: Encoding, planned: Encoding) -> NorthbridgeError:
+    return NorthbridgeError(
+        f"{name} is stored as {stored}, and config.json alone gave a plan for {planned}.",
+        "Run the command again. Now that the weights are here, the plan will follow them.",
+    )
