@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from northbridge.config import vllm
-from northbridge.config.options import flag, option, options_of, read_options, suggestion
+from northbridge.config.options import option, options_of, read_options, unknown_setting
 from northbridge.errors import Refusal
 
 logger = logging.getLogger(__name__)
@@ -172,9 +172,7 @@ class EngineConfig:
         token = given.pop("hf_token", None)
         translated = vllm.translate({k: v for k, v in given.items() if v is not None}, known)
         problems = translated.problems
-        for name in translated.unknown:
-            hint = suggestion(flag(name), map(flag, [*known, *vllm.NAMES]))
-            problems.append(f"{flag(name)} is not a known setting.{hint}")
+        problems += [unknown_setting(name, [*known, *vllm.NAMES]) for name in translated.unknown]
         values = read_options(cls, translated.options, problems)
         if not str(given.get("model") or "").strip():
             problems.append("No model was named. Give a hub name or a folder.")

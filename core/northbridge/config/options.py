@@ -36,6 +36,12 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def unknown_setting(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.7)
+    hint = f" Did you mean {flag(nearest[0])}?" if nearest else ""
+    return f"{flag(name)} is not a known setting.{hint}"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence with the nearest known word, after a space, or nothing."""
     by_lower = {candidate.lower(): candidate for candidate in known}
@@ -173,7 +179,7 @@ def _read_words(value: Any) -> tuple[str, ...]:
             try:
                 words += json.loads(item)
             except (ValueError, RecursionError):
-                raise ValueError("words, or a JSON list such as '[\"a\", \"b\"]'") from None
+                raise ValueError('words, or a JSON list such as \'["a", "b"]\'') from None
         else:
             words.append(item)
     return tuple(_read_text(word) for word in words)

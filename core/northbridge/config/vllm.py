@@ -28,7 +28,7 @@ class Family:
 # None of these changes what a request returns.
 IGNORED = (
     Family(
-        "prompts are never logged and figures are at /metrics",
+        "logs are brief and figures are at /metrics",
         "disable_log_requests enable_log_requests enable_log_outputs enable_log_deltas "
         "disable_log_stats log_error_stack aggregate_engine_logging enable_mfu_metrics "
         "kv_cache_metrics cudagraph_metrics enable_logging_iteration_details",
@@ -68,6 +68,7 @@ IGNORED = (
         "disable_frontend_multiprocessing engine_use_ray",
         "api_server_count tokenizer_pool_size tokenizer_pool_type renderer_num_workers",
     ),
+    Family("only a server uses it", valued="served_model_name reasoning_parser"),
     Family(
         "only text is served",
         "language_model_only skip_mm_profiling disable_mm_preprocessor_cache "
@@ -140,12 +141,11 @@ REFUSED = (
     ),
     Family(
         "it is not supported, and going on without it would change what clients get",
-        "disable_sliding_window calculate_kv_scales enable_sleep_mode return_tokens_as_token_ids "
-        "enable_force_include_usage exclude_tools_when_tool_choice_none enable_request_id_headers "
-        "trust_request_chat_template enable_tokenizer_info_endpoint enable_ssl_refresh grpc",
+        "disable_sliding_window calculate_kv_scales enable_sleep_mode trust_request_chat_template "
+        "enable_tokenizer_info_endpoint enable_ssl_refresh grpc",
         "logprobs_mode scheduling_policy quantization_config kv_cache_dtype_skip_layers "
         "structured_outputs_config reasoning_config chat_template_content_format response_role "
-        "default_chat_template_kwargs tool_server uds root_path ssl_ciphers",
+        "tool_server",
     ),
 )
 
@@ -183,7 +183,18 @@ SHORT_FLAGS = {
 
 _FAMILIES = {name: family for family in (*IGNORED, *REFUSED) for name in family.names}
 SWITCHES = {"worker_use_ray", *(n for f in _FAMILIES.values() for n in f.switches.split())}
-NAMES = (*_FAMILIES, "worker_use_ray", "rope_scaling", "rope_theta", "hf_token")
+LISTS = {
+    "cuda_graph_sizes",
+    "cudagraph_capture_sizes",
+    "ignore_patterns",
+    "allowed_media_domains",
+    "collect_detailed_traces",
+    "lora_modules",
+    "logits_processors",
+    "kv_cache_dtype_skip_layers",
+}
+_RENAMED = ("worker_use_ray", "rope_scaling", "rope_theta", "device_memory_utilization")
+NAMES = (*_FAMILIES, *_RENAMED, "hf_token")
 
 
 @dataclass

@@ -1,0 +1,135 @@
+"""argparse, taught the ways in which people write vLLM's flags."""
+
+import argparse
+import json
+import logging
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from northbridge.config import vllm
+from northbridge.config.options import flag, read_size, suggestion
+from northbridge.errors import NorthbridgeError
+
+logger = logging.getLogger(__name__)
+
+# A hidden flag that carries a setting which argparse cannot parse, as JSON of its path and value.
+LOOSE = "--loose-setting"
+
+
+class UsageError(NorthbridgeError):
+    """A command line that cannot be understood."""
+
+
+class FlagParser(argparse.ArgumentParser):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(allow_abbrev=False, **kwargs)
+
+    @property
+    def flags(self) -> list[str]:
+        return [name for name in self._option_string_actions if name != LOOSE]
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{self.prog}: {message}", f"`{self.prog} --help` lists the flags.")
+
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        words = list(sys.argv[1:] if args is None else args)
+        plain: list[str] = []
+        while words:
+            word = words.pop(0)
+            if word == "--":
+                plain += [word, *words]
+                break
+            plain.append(self._rewrite(word, words) if _is_flag(word) else word)
+        return super().parse_known_args(plain, namespace)
+
+    def _rewrite(self, word: str, rest: list[str]) -> str:
+        """One flag as argparse knows it. Takes its values off `rest` if argparse would not."""
+        if word.startswith("--help="):
+            return "--help"
+        word = re.sub(r"^-O(?=\d)", "-O=", word)
+        head, equals, attached = word.partition("=")
+        name, *keys = head.split(".")
+        name = self._full_name(name.replace("_", "-"))
+        action = self._option_string_actions.get(name)
+        takes_settings = LOOSE in self._option_string_actions
+        if action is None and not takes_settings:
+            self.error(f"{name} is not a known flag.{suggestion(name, self.flags)}")
+        is_setting = isinstance(action, Setting)
+        if action and not (is_setting and (keys or (equals and action.nargs == 0))):
+            return ".".join([name, *keys]) + equals + attached
+
+        setting = action.dest if action else name.lstrip("-").replace("-", "_")
+        negated = name.startswith("--no-")
+        setting = setting.removeprefix("no_")
+        value: Any = not negated
+        if equals and negated:
+            self.error(f"{name} takes no value")
+        elif equals:
+            value = attached
+        elif not negated and setting not in vllm.SWITCHES:
+            values = []
+            while rest and not _is_flag(rest[0]) and (not values or setting in vllm.LISTS):
+                values.append(rest.pop(0))
+            value = " ".join(values) if values else True
+            if keys and not values:
+                self.error(f"{head} needs a value")
+        return f"{LOOSE}={json.dumps([[setting, *keys], _nested(value) if keys else value])}"
+
+    def _full_name(self, name: str) -> str:
+        """Expands a short form, or an abbreviation that fits only one flag."""
+        if name in self._option_string_actions or LOOSE not in self._option_string_actions:
+            return name
+        if name in vllm.SHORT_FLAGS:
+            return flag(vllm.SHORT_FLAGS[name])
+        fitting = {full for full in [*self.flags, *map(flag, vllm.NAMES)] if full.startswith(name)}
+        if len(fitting) != 1 or name in fitting or not name.startswith("--"):
+            return name
+        logger.warning("%s is read as %s.", name, *fitting)
+        return fitting.pop()
+
+
+class Setting(argparse.Action):
+    """Collects text into `args.settings`, to be typed and checked with the YAML file's."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        path = [self.dest]
+        if option_string == LOOSE:
+            path, values = json.loads(values)
+        elif self.nargs == 0:
+            values = not str(option_string).startswith("--no-")
+        settings = namespace.settings = dict(namespace.settings)
+        for key in path[:-1]:
+            inner = settings.get(key, {})
+            inner = _nested(inner) if isinstance(inner, str) else inner
+            if not isinstance(inner, dict):
+                parser.error(f"{key} is given both as a value and with dotted keys")
+            settings[key] = dict(inner)
+            settings = settings[key]
+        earlier = settings.get(path[-1], values)
+        if path == ["exclude_backends"]:
+            values = [*settings.get(path[0], []), *values]
+        elif earlier != values:
+            logger.warning("%s is given more than once; the last one counts.", flag(path[0]))
+        settings[path[-1]] = values
+
+
+def _is_flag(word: str) -> bool:
+    return re.match(r"--?[A-Za-z][\w.+-]*(=|$)", word) is not None
+
+
+def _nested(text: Any) -> Any:
+    """The value of a dotted flag: JSON, a size, or else the text itself."""
+    for read in (json.loads, read_size):
+        try:
+            return read(text)
+        except (ValueError, RecursionError):
+            continue
+    return text
