@@ -78,7 +78,10 @@ class QuantFormat(ABC):
 
     @abstractmethod
     def describe(self, module: StoredModule) -> Storage | None:
-        """None if the config leaves this module unquantized."""
+        """None if the config leaves this module unquantized.
+
+        Not asked about a module that was found to hold only a weight of plain floats.
+        """
 
     @abstractmethod
     def read(
@@ -92,5 +95,5 @@ class QuantFormat(ABC):
         """Reads part of the matrix, losslessly.
 
         The slices' ends are multiples of 8 or the matrix's edge, and columns come in whole groups.
-        The core cuts anything finer.
+        The core cuts anything finer. Raises ValueError for contents that contradict the config.
         """

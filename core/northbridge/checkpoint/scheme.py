@@ -24,7 +24,7 @@ _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _NOT_THE_WEIGHT = re.compile(r"bias|(input|output|[qkv])_(global_)?(scale|zero_point|bias)")
 # Stacked experts are bare parameters, and their scales are named by a suffix.
 _SUFFIXED = re.compile(r"(.*_proj)_((?:weight_|input_)?scale(?:_inv|_2)?)")
-_MISMATCH = "config.json and the weights disagree. Get both again, from one version of the model."
+MISMATCH = "config.json and the weights disagree. Get both again, from one version of the model."
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Scheme:
                 raise NorthbridgeError(
                     f"The tensor {full_name} has no meaning for a {kind or 'plain '}weight, "
                     "and leaving it out could change the results.",
-                    _MISMATCH,
+                    MISMATCH,
                 )
         return located
 
@@ -130,12 +130,12 @@ class Scheme:
     def _compare(self, name: str, expected: TensorLayout, kind: str) -> None:
         found = (self.headers or {}).get(name)
         if found is None:
-            raise NorthbridgeError(f"The checkpoint is missing the tensor {name}.", _MISMATCH)
+            raise NorthbridgeError(f"The checkpoint is missing the tensor {name}.", MISMATCH)
         if found != expected:
             raise NorthbridgeError(
                 f"The tensor {name} is {found.dtype} {list(found.shape)}, and this {kind}model "
                 f"needs {expected.dtype} {list(expected.shape)}.",
-                _MISMATCH,
+                MISMATCH,
             )
 
 

@@ -18,7 +18,7 @@ from northbridge.backend import (
     torch_dtype,
 )
 from northbridge.checkpoint.quantize import quantize
-from northbridge.checkpoint.scheme import Scheme
+from northbridge.checkpoint.scheme import MISMATCH, Scheme
 from northbridge.checkpoint.source import ModelSource
 from northbridge.checkpoint.tensor_files import FileTensor
 from northbridge.errors import NorthbridgeError
@@ -151,7 +151,10 @@ class WeightReader(Weights):
 
         def read(part: range) -> PackedWeight:
             tall = _widened(part, _WORD, shape[0])
-            weight = format.read(located.module, storage, tensors, tall, wide)
+            try:
+                weight = format.read(located.module, storage, tensors, tall, wide)
+            except ValueError as error:
+                raise NorthbridgeError(f"Cannot read {name}: {error}.", MISMATCH) from None
             weight = weight.slice_rows(part.start - tall.start, part.stop - tall.start)
             return weight.slice_columns(columns.start - wide.start, columns.stop - wide.start)
 
