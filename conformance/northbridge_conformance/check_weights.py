@@ -1,0 +1,156 @@
+"""Checks of the kernels that hold weights: linear layers and experts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from northbridge.backend import (
+    Encoding,
+    LinearSpec,
+    MoESpec,
+    PackedWeight,
+    random_weight,
+    torch_dtype,
+    total_bytes,
+)
+from northbridge_conformance import exact
+from northbridge_conformance.bench import Bench, Trial
+from northbridge_conformance.buffers import Buffers
+from northbridge_conformance.cases import require
+
+_SMALL_TABLES_BYTES = 2048
+_MOST_EXPERTS_FILLED = 40
+
+
+def check_linear(bench: Bench, kernel_class: Any, spec: LinearSpec, **how: Any) -> None:
+    dtype, buffers = torch_dtype(spec.dtype), Buffers(bench.torch_device)
+    weight = random_weight(spec.encoding, spec.outputs, spec.inputs, spec.dtype, bench.generator)
+    bias = bench.normal(spec.outputs).to(dtype) if spec.bias else None
+    placed = _placed(buffers, "weight", weight)
+    kernel = kernel_class(spec, bench.hardware, bench.torch_device)
+    kernel.load(placed, None if bias is None else buffers.place("bias", bias))
+    _check_holdings(bench, kernel, placed)
+
+    def trial_for(tokens: int) -> Trial:
+        x = _activations(bench, tokens, spec.inputs, spread=8).to(dtype)
+        return Trial({"x": x}, [exact.linear(x, weight, bias)])
+
+    bench.exercise(kernel, trial_for, **how)
+    buffers.verify()
+
+
+def check_moe(
+    bench: Bench, kernel_class: Any, spec: MoESpec, routing: str = "spread", **how: Any
+) -> None:
+    """`routing` is "spread", "narrow" (all tokens to the same experts) or "far" (to the last)."""
+    buffers = Buffers(bench.torch_device)
+    shapes = {
+        "gate": (spec.gate_up_encoding, spec.width, spec.hidden_size),
+        "up": (spec.gate_up_encoding, spec.width, spec.hidden_size),
+        "down": (spec.down_encoding, spec.hidden_size, spec.width),
+    }
+    if routing == "far":
+        layouts = kernel_class.weight_layout(spec).values()
+        bench.need_memory([layout.bytes for layout in layouts], copies=2 * kernel_class.repacks)
+    used = _used_experts(bench, spec, routing)
+    experts = {
+        expert: [random_weight(*shape, spec.dtype, bench.generator) for shape in shapes.values()]
+        for expert in used
+    }
+    stacks = [
+        _stacked(buffers, name, spec, shape, {e: held[index] for e, held in experts.items()})
+        for index, (name, shape) in enumerate(shapes.items())
+    ]
+    kernel = kernel_class(spec, bench.hardware, bench.torch_device)
+    kernel.load(*stacks)
+    _check_holdings(bench, kernel, stacks[0])
+
+    def trial_for(tokens: int) -> Trial:
+        x = _activations(bench, tokens, spec.hidden_size, spread=2).to(torch_dtype(spec.dtype))
+        choices = bench.uniform(tokens, len(used)).topk(spec.top_k).indices
+        ids = torch.tensor(used, dtype=torch.int32)[choices]
+        weights = 0.2 + bench.uniform(tokens, spec.top_k)
+        expected = exact.moe(x, ids, weights, experts, spec.activation)
+        return Trial({"x": x, "expert_ids": ids, "expert_weights": weights}, [expected])
+
+    bench.exercise(kernel, trial_for, stages=2, **how)
+    buffers.verify()
+    for expert, matrices in experts.items():
+        for name, stack, matrix in zip(shapes, stacks, matrices, strict=True):
+            kept = all(stack.tensors[n][expert].cpu().equal(t) for n, t in matrix.tensors.items())
+            require(kept, f"it changed its input {name}")
+
+
+def _activations(bench: Bench, tokens: int, width: int, spread: float) -> Tensor:
+    """Tokens differ in size, which shows a scale that was taken from the wrong one."""
+    return bench.normal(tokens, width) * spread ** (2 * bench.uniform(tokens, 1) - 1)
+
+
+def _used_experts(bench: Bench, spec: MoESpec, routing: str) -> list[int]:
+    if routing == "far":
+        return [0, *range(spec.experts - spec.top_k, spec.experts)]
+    if routing == "narrow":
+        count = spec.top_k
+    else:
+        count = max(spec.top_k, min(spec.experts - 1, _MOST_EXPERTS_FILLED))
+    others = torch.randperm(spec.experts - 1, generator=bench.generator)[: count - 1]
+    return [*others.tolist(), spec.experts - 1]
+
+
+def _placed(buffers: Buffers, name: str, weight: PackedWeight) -> PackedWeight:
+    tensors = {n: buffers.place(f"{name}.{n}", t) for n, t in weight.tensors.items()}
+    return PackedWeight(weight.encoding, weight.columns, **tensors)
+
+
+def _stacked(
+    buffers: Buffers,
+    name: str,
+    spec: MoESpec,
+    shape: tuple[Encoding, int, int],
+    matrices: Mapping[int, PackedWeight],
+) -> PackedWeight:
+    """Stacks experts on the device. Those that get no token hold NaN, or nothing if it is huge."""
+    encoding, rows, columns = shape
+    tensors = {}
+    for field, layout in encoding.layout(rows, columns, spec.dtype).items():
+        layout = layout.stacked(spec.experts)
+        tensor = buffers.allocate(f"{name}.{field}", layout, poisoned=layout.bytes < 1 << 28)
+        if field == "group_index":
+            tensor.zero_()  # `load` may follow these.
+        for expert, matrix in matrices.items():
+            tensor[expert].copy_(matrix.tensors[field])
+        tensors[field] = tensor
+    return PackedWeight(encoding, columns, **tensors)
+
+
+def _check_holdings(bench: Bench, kernel: Any, given: PackedWeight) -> None:
+    alignment = kernel.alignment(kernel.spec, bench.hardware)
+    require(isinstance(alignment, int) and alignment > 0, f"its alignment is {alignment!r}")
+    held: dict[int, int] = {}
+    for tensor in _tensors_within(kernel, depth=5):
+        held[tensor.data_ptr()] = max(tensor.nbytes, held.get(tensor.data_ptr(), 0))
+    total, stated = sum(held.values()), total_bytes(kernel.weight_layout(kernel.spec))
+    if total < stated / 2:
+        return  # The weights are inside a library's own objects, where they cannot be counted.
+    require(
+        abs(total - stated) <= _SMALL_TABLES_BYTES,
+        f"it holds {total} bytes after load, and weight_layout says {stated}",
+    )
+    require(
+        kernel.repacks or given.data.data_ptr() in held,
+        "load made its own copy of the weight, so the kernel must set repacks = True",
+    )
+
+
+def _tensors_within(value: Any, depth: int) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and not isinstance(value, str | bytes | type | type(torch)):
+        if not isinstance(value, Sequence):
+            value = (
+                value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+            ).values()
+        for item in value:
+            yield from _tensors_within(item, depth - 1)

@@ -1,0 +1,76 @@
+"""Which device the suite tests, on hardware or emulated."""
+
+from dataclasses import dataclass
+
+from northbridge.backend import Device, Hardware, NorthbridgeError
+from northbridge.registry import installed
+
+
+@dataclass(frozen=True)
+class Target:
+    device: str
+    cards: tuple[Hardware, ...]
+    emulated_card: str | None = None
+    seed: int = 0
+
+    @property
+    def hardware(self) -> Hardware:
+        return self.cards[0]
+
+    def has_room_for(self, ranks: int) -> bool:
+        shared = self.hardware.uses_host_memory or self.hardware.emulated
+        return shared or ranks <= len(self.cards)
+
+    def open(self) -> Device:
+        device = installed().devices[self.device]
+        return _emulator(device, self.emulated_card) if self.emulated_card else device
+
+    def flags(self) -> list[str]:
+        emulation = ["--hardware", self.emulated_card, "--emulate"] if self.emulated_card else []
+        return ["--device", self.device, *emulation, "--seed", str(self.seed)]
+
+
+def find_target(name: str | None, card: str | None, emulate: bool, seed: int) -> Target:
+    if bool(card) != emulate:
+        raise NorthbridgeError(
+            "--hardware and --emulate go together: the suite runs kernels, so it needs a card.",
+            "Give both to emulate a known card, or neither to test the one in this machine.",
+        )
+    device = _device_with_card(name, card) if card else _named_device(name)
+    probe = (_emulator(device, card) if card else device).probe()
+    if not probe.hardware:
+        raise NorthbridgeError(
+            f"The device {device.name} is unavailable: {probe.problem}", probe.remedy
+        )
+    return Target(device.name, probe.hardware, card, seed)
+
+
+def _named_device(name: str | None) -> Device:
+    registry = installed()
+    if name not in registry.devices:
+        raise NorthbridgeError(
+            f"No installed plugin has the device {name!r}." if name else "No device was named.",
+            "\n".join(
+                [f"Give --device one of: {', '.join(registry.devices)}.", *registry.problems]
+            ),
+        )
+    return registry.devices[name]
+
+
+def _device_with_card(name: str | None, card: str) -> Device:
+    devices = [_named_device(name)] if name else list(installed().devices.values())
+    for device in devices:
+        if card in device.cards:
+            return device
+    known = ", ".join(known for device in devices for known in device.cards) or "none"
+    raise NorthbridgeError(f"{card!r} is not a known card.", f"The known cards are: {known}.")
+
+
+def _emulator(device: Device, card: str) -> Device:
+    emulator = device.emulator(device.cards[card])
+    if emulator is None:
+        raise NorthbridgeError(
+            f"The device {device.name} has no emulator.",
+            "Run without --hardware and --emulate on a machine that has the card.",
+        )
+    return emulator
