@@ -1,0 +1,212 @@
+"""Brings workers to readiness: plan, rehearse, settle, download, load, warm up."""
+
+import logging
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+
+from northbridge.backend import Hardware, HostDevice
+from northbridge.config import EngineConfig
+from northbridge.errors import Refusal
+from northbridge.models.model import HeldBytes
+from northbridge.planning.devices import device_for
+from northbridge.planning.memory import Measurement, settle
+from northbridge.planning.plan import Plan
+from northbridge.planning.planner import make_plan
+from northbridge.planning.summary import summarize
+from northbridge.registry import Registry
+from northbridge.workers import ray_cluster
+from northbridge.workers.executor import WorkerFailure
+from northbridge.workers.group import Deadline, Fault, WorkerGroup, describe
+from northbridge.workers.launcher import Launcher, LocalLauncher
+from northbridge.workers.messages import CAPTURE, Call, Part
+from northbridge.workers.ray_launcher import RayLauncher
+
+logger = logging.getLogger(__name__)
+
+_STARTING = Deadline(600)
+"""For importing torch and waking a card, which a cold network disk can make very slow."""
+
+
+class Bringup:
+    """Used from one thread, except that any may call `close`."""
+
+    plan: Plan
+
+    def __init__(self, config: EngineConfig, registry: Registry) -> None:
+        self.held: list[HeldBytes] = []
+        self._config, self._registry = config, registry
+        self._launcher = _launcher_for(config, registry)
+        self._excluded: dict[Part, str] = {}
+        self._hardware: list[Hardware] | None = None
+        self._machines: list[str] | None = None
+        self._group: WorkerGroup | None = None
+        self._closed = False
+        self._launching = threading.RLock()
+        self._rehearsing = Deadline(config.rehearsal_timeout, "--rehearsal-timeout")
+        self._compiling = Deadline(config.compile_timeout, "--compile-timeout")
+        self._compiles = False
+
+    def start(self) -> WorkerGroup:
+        try:
+            unused = self._survey()
+            self.plan = self._make_plan()
+            self._compiles = device_for(self.plan, self._registry).compiles
+            logger.info("%s", summarize(self.plan))
+            needs_weights = self._config.load_format != "dummy"
+            if needs_weights:
+                self.plan.source.check_download()
+            group, measurements = self._rehearse(unused)
+            self.plan = self._settle(measurements)
+            if needs_weights:
+                self.plan.source.download()
+            self._load(group)
+        except Fault as fault:
+            raise WorkerFailure(str(fault), fault.remedy) from None
+        return group
+
+    def restart(self) -> WorkerGroup:
+        """Only the transport may change: what a killed run leaves behind can break one."""
+        try:
+            while True:
+                try:
+                    group = self._connect(None)
+                    break
+                except Fault as fault:
+                    other = self._plan_without(fault, "Restarting")
+                    capture = self.plan.capture and other.capture
+                    self.plan = replace(self.plan, communicator=other.communicator, capture=capture)
+            self._load(group)
+        except Fault as fault:
+            raise WorkerFailure(str(fault), fault.remedy) from None
+        except OSError as error:
+            raise WorkerFailure(f"A worker could not be started: {error}") from None
+        return group
+
+    def close(self) -> None:
+        self._closed = True
+        with self._launching:
+            if self._group:
+                self._group.close()
+            self._launcher.close()
+
+    def _survey(self) -> WorkerGroup | None:
+        """On a cluster only the workers can see the cards, so they start before the plan."""
+        if isinstance(self._launcher, LocalLauncher):
+            self._launcher.start_early()
+        elif ray_cluster.joins_cluster():
+            group = self._launch({})
+            self._hardware = group.call("hardware", self._config, deadline=_STARTING)
+            self._machines = [worker.seat.address for worker in group.workers]
+            return group
+        return None
+
+    def _make_plan(self) -> Plan:
+        return make_plan(
+            self._config,
+            self._registry,
+            hardware=self._hardware,
+            machines=self._machines,
+            excluded=self._excluded,
+        )
+
+    def _launch(self, environment: Mapping[str, str]) -> WorkerGroup:
+        with self._launching:
+            if self._closed:
+                raise Fault("The workers were shut down.")
+            if self._group:
+                self._group.close()
+            group = self._group = WorkerGroup(self._launcher.launch(environment))
+        plugins = [(p.name, p.module) for p in self._registry.plugins if not p.problem]
+        for rank, worker in enumerate(group.workers):
+            group.send(Call("start", (worker.seat, plugins)), _STARTING, [rank])
+        group.collect(range(len(group.workers)), _STARTING)
+        return group
+
+    def _connect(self, unused: WorkerGroup | None) -> WorkerGroup:
+        plan = self.plan
+        kinds = self._registry.communicators(plan.device)
+        environment = next((dict(k.environment) for k in kinds if k.name == plan.communicator), {})
+        group = unused if unused and not environment else self._launch(environment)
+        group.call("activate", plan, deadline=_STARTING)
+        if plan.communicator:
+            group.send(Call("host_store"), self._rehearsing, [0])
+            (port,) = group.collect([0], self._rehearsing)
+            seats = [worker.seat for worker in group.workers]
+            group.call("connect", plan, seats, port, deadline=self._rehearsing)
+        return group
+
+    def _rehearse(self, unused: WorkerGroup | None) -> tuple[WorkerGroup, list[Measurement]]:
+        while True:
+            try:
+                group = self._connect(unused)
+                group.call("rehearse", self.plan, deadline=self._rehearsal_deadline)
+                # Ranks may share memory, so all let go of theirs before any measures.
+                group.call("release", deadline=self._rehearsing)
+                return group, group.call("measure", deadline=self._rehearsing)
+            except Fault as fault:
+                unused = None
+                self.plan = self._plan_without(fault, "Rehearsal")
+                logger.info("%s", summarize(self.plan))
+
+    def _rehearsal_deadline(self) -> Deadline:
+        running = self._group.running if self._group else []
+        in_kernel = any(part and part[0] != "communicator" for part in running)
+        return self._compiling if self._compiles and in_kernel else self._rehearsing
+
+    def _plan_without(self, fault: Fault, phase: str) -> Plan:
+        """Plans around the part that failed, or raises the failure if nothing can stand in."""
+        report = f"{phase} failed. {fault}"
+        part = fault.part
+        if part is None or part in self._excluded or self._closed:
+            raise WorkerFailure(report, fault.remedy)
+        interface, name = part
+        if name == "reference":
+            hint = "That is the last resort, so the fault is likely in the model's code."
+            raise WorkerFailure(report, fault.remedy or hint)
+        if flag := _pinning_flag(self._config, part):
+            remedy = f"It is pinned. Without {flag} {name}, the next candidate is tried."
+            raise WorkerFailure(report, f"{fault.remedy} {remedy}".strip())
+        if part == CAPTURE:
+            self._config = replace(self._config, enforce_eager=True)
+        else:
+            self._excluded[part] = "failed in rehearsal"
+        try:
+            plan = self._make_plan()
+        except Refusal as refusal:
+            reasons = "; ".join(refusal.problems)
+            raise WorkerFailure(report, f"Nothing can take its place: {reasons}") from None
+        successor = f" with {plan.communicator!r}" if interface == "communicator" else ""
+        advice = f" {fault.remedy}" if fault.remedy else ""
+        logger.warning("%s\nGoing on without %s%s.%s", report, describe(part), successor, advice)
+        return plan
+
+    def _settle(self, measurements: list[Measurement]) -> Plan:
+        plan = settle(self.plan, measurements)
+        for notice in plan.notices:
+            if notice not in self.plan.notices:
+                logger.warning("%s", notice)
+        tokens = (max(pool.pages for pool in plan.pools) - 1) * plan.page_size
+        logger.info("Rehearsal passed. The cache has room for %s tokens.", f"{tokens:,}")
+        return plan
+
+    def _load(self, group: WorkerGroup) -> None:
+        self.held = group.call("load", self.plan, deadline=self._rehearsing)
+        deadline = self._compiling if self._compiles else self._rehearsing
+        group.call("warm_up", self.plan, deadline=deadline)
+
+
+def _launcher_for(config: EngineConfig, registry: Registry) -> Launcher:
+    ranks = config.tensor_parallel_size * config.pipeline_parallel_size
+    if config.distributed_executor_backend == "mp":
+        return LocalLauncher(ranks)
+    on_host = config.emulate or isinstance(registry.devices.get(config.device), HostDevice)
+    # A private instance has nobody to share with, and may not know this vendor's cards.
+    return RayLauncher(ranks, needs_cards=ray_cluster.joins_cluster() and not on_host)
+
+
+def _pinning_flag(config: EngineConfig, part: Part) -> str | None:
+    interface, name = part
+    field = f"{interface}_backend"
+    field = field if hasattr(config, field) else "ops_backend"
+    return f"--{field.replace('_', '-')}" if getattr(config, field) == name else None

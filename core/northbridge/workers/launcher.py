@@ -1,0 +1,83 @@
+"""Where workers run. This file has the interface and the launcher for one machine."""
+
+import os
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from northbridge.workers.process import WorkerProcess
+
+LOOPBACK = "127.0.0.1"
+
+
+class Process(Protocol):
+    """A `WorkerProcess`, here or on another machine."""
+
+    @property
+    def pid(self) -> int: ...
+    def is_dying(self) -> bool: ...
+    def how_it_died(self) -> tuple[str, tuple[str, ...]]: ...
+    def where_it_is(self) -> tuple[str, ...] | None: ...
+    def kill(self) -> None: ...
+    def wait(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place among the machines."""
+
+    rank: int
+    local_rank: int
+    local_ranks: int
+    address: str = LOOPBACK
+    """Where the other ranks reach this one."""
+    remote: bool = False
+    """It is not on the front process's machine."""
+
+
+@dataclass(frozen=True)
+class Worker:
+    seat: Seat
+    process: Process
+    connection: socket.socket
+
+
+class Launcher(Protocol):
+    def launch(self, environment: Mapping[str, str]) -> list[Worker]:
+        """Fresh processes for all ranks, with these variables added. They may still be starting."""
+
+    def close(self) -> None: ...
+
+
+class LocalLauncher:
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+        self._early: list[Worker] = []
+
+    def start_early(self) -> None:
+        """Lets workers import torch while the front plans, on cores that planning leaves idle."""
+        spare_cores = len(os.sched_getaffinity(0)) - 1
+        self._early = [self._start(rank, {}) for rank in range(min(self._ranks, spare_cores))]
+
+    def launch(self, environment: Mapping[str, str]) -> list[Worker]:
+        if environment:
+            self.close()
+        workers, self._early = self._early, []
+        return workers + [self._start(r, environment) for r in range(len(workers), self._ranks)]
+
+    def close(self) -> None:
+        workers, self._early = self._early, []
+        stop(workers)
+
+    def _start(self, rank: int, environment: Mapping[str, str]) -> Worker:
+        ours, theirs = socket.socketpair()
+        return Worker(Seat(rank, rank, self._ranks), WorkerProcess(theirs, environment), ours)
+
+
+def stop(workers: list[Worker]) -> None:
+    for worker in workers:
+        worker.process.kill()
+    for worker in workers:
+        worker.process.wait()
+        worker.connection.close()

@@ -1,0 +1,102 @@
+"""Opens a rank's communicators, and checks their answers before anything relies on them."""
+
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+from torch.distributed import PrefixStore, TCPStore
+
+from northbridge.backend import Communicator, CommunicatorSpec, Rendezvous, torch_dtype
+from northbridge.errors import NorthbridgeError
+from northbridge.planning.plan import Plan
+from northbridge.workers.launcher import Seat
+from northbridge.workers.watch import Watch, WatchedCommunicator
+
+_MARGIN_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Links:
+    tensor: Communicator | None = None
+    """The ranks of this stage."""
+    pipeline: Communicator | None = None
+    """The ranks with this tensor rank, one for each stage."""
+
+    def watched(self, watch: Watch) -> "Links":
+        both = (self.tensor, self.pipeline)
+        return Links(*(link and WatchedCommunicator(link, watch) for link in both))
+
+
+def host_store(address: str) -> TCPStore:
+    """Where ranks find each other. It holds bytes, and nothing unpickles them."""
+    # Left to itself, the store would listen on every interface.
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family)
+    port = listener.getsockname()[1]
+    return TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def open_links(
+    kind: type[Communicator],
+    plan: Plan,
+    seats: list[Seat],
+    rank: int,
+    port: int,
+    device: torch.device,
+) -> Links:
+    config, ours = plan.config, plan.ranks[rank]
+    # The front's deadlines must pass first, since only it can tell who is holding up whom.
+    opening = config.rehearsal_timeout + _MARGIN_SECONDS
+    calling = max(config.step_timeout, config.compile_timeout) + opening
+
+    def open_group(name: str, members: list[int]) -> Communicator | None:
+        if len(members) == 1:
+            return None
+        store = TCPStore(seats[0].address, port, timeout=timedelta(seconds=opening))
+        machines = {seats[member].address for member in members}
+        meeting = Rendezvous(
+            rank=members.index(rank),
+            store=PrefixStore(name, store),
+            address=seats[rank].address,
+            open_timeout=opening,
+            timeout=calling,
+        )
+        spec = CommunicatorSpec(ranks=len(members), one_machine=len(machines) == 1)
+        link = kind(spec, meeting, device)
+        _check(link, torch_dtype(plan.dtype))
+        return link
+
+    stage = [each.rank for each in plan.ranks if each.stage == ours.stage]
+    column = [each.rank for each in plan.ranks if each.tensor_rank == ours.tensor_rank]
+    return Links(
+        open_group(f"stage{ours.stage}", stage), open_group(f"column{ours.tensor_rank}", column)
+    )
+
+
+def _check(link: Communicator, dtype: torch.dtype) -> None:
+    ranks = range(link.spec.ranks)
+
+    def marks(rank: int, width: int) -> torch.Tensor:
+        """Different for each rank, with sums that are exact in any dtype."""
+        positions = torch.arange(2 * width).view(2, width)
+        return (positions % (rank + 2) == 0).to(dtype)
+
+    def expect(operation: str, result: torch.Tensor, right: torch.Tensor) -> None:
+        if not torch.equal(result.cpu(), right):
+            raise NorthbridgeError(f"{operation} gave a wrong result.")
+
+    total = torch.stack([marks(rank, 257) for rank in ranks]).sum(0)
+    expect("all_reduce", link.all_reduce(marks(link.rank, 257).to(link.device)), total)
+    widths = [3 + 2 * rank for rank in ranks]
+    parts = [marks(rank, widths[rank]) for rank in ranks]
+    gathered = link.all_gather(parts[link.rank].to(link.device), widths)
+    expect("all_gather", gathered, torch.cat(parts, -1))
+    if link.rank > 0:
+        received = torch.zeros(2, 257, dtype=dtype, device=link.device)
+        link.receive(received, link.rank - 1)
+        expect("receive", received, marks(link.rank - 1, 257))
+    if link.rank + 1 in ranks:
+        link.send(marks(link.rank, 257).to(link.device), link.rank + 1)

@@ -1,0 +1,169 @@
+"""What a worker process can be asked to do, in the order in which it is asked."""
+
+import ctypes
+import gc
+import logging
+from collections.abc import Callable, Sequence
+
+import torch
+
+from northbridge.backend import Hardware, torch_dtype
+from northbridge.config import EngineConfig
+from northbridge.errors import NorthbridgeError
+from northbridge.models.model import HeldBytes
+from northbridge.planning.build import build_model
+from northbridge.planning.devices import choose_device, device_for
+from northbridge.planning.memory import Measurement
+from northbridge.planning.plan import Plan
+from northbridge.registry import Registry
+from northbridge.workers import synthetic
+from northbridge.workers.batch import Batch
+from northbridge.workers.launcher import Seat
+from northbridge.workers.links import Links, host_store, open_links
+from northbridge.workers.runner import Runner
+from northbridge.workers.sampler import StepResult
+from northbridge.workers.watch import Watch
+
+logger = logging.getLogger(__name__)
+
+_RECORDING_BYTES_PER_LAYER = 256 * 2**10
+"""An allowance for what a driver keeps of one bucket's recording, which grows with depth."""
+
+
+class Rank:
+    def __init__(self, send: Callable[[object], None]) -> None:
+        self._send = send
+        self._links = Links()
+        self._peak = 0
+        torch.set_grad_enabled(False)
+
+    def start(self, seat: Seat, plugins: Sequence[tuple[str, str]]) -> None:
+        self._seat = seat
+        self._registry = Registry(plugins)
+        if problems := self._registry.problems:
+            raise NorthbridgeError(
+                f"On rank {seat.rank}: {problems[0]}", "Every machine needs the same plugins."
+            )
+
+    def hardware(self, config: EngineConfig) -> Hardware:
+        """This rank's card, for a front process that cannot see it."""
+        chosen = choose_device(config, self._registry)
+        cards = chosen.hardware
+        if cards[0].uses_host_memory or cards[0].emulated:
+            return cards[0]
+        if len(cards) < self._seat.local_ranks:
+            raise NorthbridgeError(
+                f"{self._seat.address} has {len(cards)} cards for {self._seat.local_ranks} ranks.",
+                "Tell Ray how many each machine has, with `ray start --num-gpus`.",
+            )
+        return cards[self._seat.local_rank]
+
+    def host_store(self) -> int:
+        self._store = host_store(self._seat.address)
+        return self._store.port
+
+    def activate(self, plan: Plan) -> None:
+        self._device = device_for(plan, self._registry)
+        self._where = self._device.activate(self._seat.local_rank, self._seat.local_ranks)
+        self._watch = Watch(self._device, self._send)
+
+    def connect(self, plan: Plan, seats: list[Seat], port: int) -> None:
+        candidates = self._registry.communicators(plan.device)
+        kind = next(kind for kind in candidates if kind.name == plan.communicator)
+        with self._watch(kind.interface, kind.name):
+            self._links = open_links(kind, plan, seats, self._seat.rank, port, self._where)
+
+    def rehearse(self, plan: Plan) -> None:
+        """Runs a layer of each kind on random weights, and notes the most that steps take."""
+        pages = [synthetic.pages_for_any_step(plan)] * len(plan.pools)
+        runner = self._build(plan, pages, self._watch)
+        for batch in synthetic.prefill_then_decode(plan, pages):
+            runner.step(batch)
+        if self._device.compiles:
+            self._compile(plan, runner, pages)
+        if plan.ranks[self._seat.rank].hardware.emulated:
+            return  # It would take minutes, and say nothing about the card.
+        peak = self._peak_of(lambda: runner.step(synthetic.largest_step(plan, pages)))
+        self._peak = peak + self._capture_bytes(plan, runner, pages)
+
+    def release(self) -> None:
+        gc.collect()
+        self._device.synchronize()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
+
+    def measure(self) -> Measurement:
+        return Measurement(free_bytes=self._device.memory().free, peak_bytes=self._peak)
+
+    def load(self, plan: Plan) -> HeldBytes:
+        with self._watch.heartbeat():
+            self._runner = self._build(plan, [pool.pages for pool in plan.pools], None)
+            self.release()
+        for notice in self._runner.model.notices:
+            logger.warning("%s", notice)
+        return self._runner.model.held_bytes()
+
+    def warm_up(self, plan: Plan) -> None:
+        """Where nothing compiles, a bucket is captured when it is first needed instead."""
+        if self._device.compiles:
+            pages = [pool.pages for pool in plan.pools]
+            self._compile(plan, self._runner, pages)
+            self._capture(plan, self._runner, pages)
+        self._device.synchronize()
+        gc.freeze()  # A full collection of start-up's objects would stall some step.
+
+    def step(self, batch: Batch) -> StepResult | None:
+        return self._runner.step(batch)
+
+    def _build(self, plan: Plan, pages: list[int], watch: Watch | None) -> Runner:
+        rank = self._seat.rank
+        links = self._links.watched(watch) if watch else self._links
+        model = build_model(
+            plan,
+            rank,
+            self._registry,
+            self._where,
+            links.tensor,
+            rehearsal=watch is not None,
+            watch=watch,
+        )
+        model.allocate_cache(pages)
+        return Runner(plan, rank, model, self._device, self._where, links, watch)
+
+    def _compile(self, plan: Plan, runner: Runner, pages: list[int]) -> None:
+        captured, runner.captured = runner.captured, None
+        for batch in synthetic.warm_up_steps(plan, pages):
+            runner.step(batch)
+            self._watch.progress()
+        runner.captured = captured
+        if runner.model.last:
+            dtype = torch_dtype(plan.dtype)
+            for rows in synthetic.logits_rows(plan):
+                runner.model.logits(
+                    torch.zeros((rows, plan.hidden_size), dtype=dtype, device=self._where)
+                )
+
+    def _capture(self, plan: Plan, runner: Runner, pages: list[int]) -> None:
+        # Largest first, so that the others fit in the memory that it sets aside.
+        for rows in reversed(runner.captured.buckets if runner.captured else ()):
+            runner.step(synthetic.synthetic_batch(plan, pages, [1] * rows))
+            self._watch.progress()
+
+    def _capture_bytes(self, plan: Plan, runner: Runner, pages: list[int]) -> int:
+        if runner.captured is None:
+            return 0
+        buckets = runner.captured.buckets
+        layers = len(plan.ranks[self._seat.rank].layers)
+        held = runner.captured.buffer_bytes() + len(buckets) * layers * _RECORDING_BYTES_PER_LAYER
+        if not self._device.compiles:
+            return held
+        # Recordings keep their temporaries apart from those of other steps.
+        widest = synthetic.synthetic_batch(plan, pages, [1] * buckets[-1])
+        return held + self._peak_of(lambda: runner.step(widest))
+
+    def _peak_of(self, work: Callable[[], object]) -> int:
+        self._device.synchronize()
+        before = self._device.memory().used
+        work()
+        self._device.synchronize()
+        return max(0, self._device.memory().peak - before)

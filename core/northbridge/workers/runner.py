@@ -1,0 +1,134 @@
+"""Runs one rank's share of a step."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from northbridge.backend import AttentionBatch, Device, torch_dtype
+from northbridge.models.model import Model
+from northbridge.models.step import StepInputs
+from northbridge.planning.plan import Plan
+from northbridge.workers.batch import Batch
+from northbridge.workers.capture import CapturedDecodes
+from northbridge.workers.links import Links
+from northbridge.workers.packing import Packed
+from northbridge.workers.sampler import StepResult, sample, score_prompts
+from northbridge.workers.watch import Watch
+
+
+class Runner:
+    def __init__(
+        self,
+        plan: Plan,
+        rank: int,
+        model: Model,
+        device: Device,
+        where: torch.device,
+        links: Links,
+        watch: Watch | None = None,
+    ) -> None:
+        self.model = model
+        self.captured = CapturedDecodes(plan, model, device, where, watch) if plan.capture else None
+        self._plan, self._where, self._links = plan, where, links
+        self._stage = plan.ranks[rank].stage
+        self._leads = plan.ranks[rank].tensor_rank == 0
+        self._sampled: list[int] = []
+
+    def step(self, batch: Batch) -> StepResult | None:
+        """Only the last stage's first rank samples, so that ranks cannot disagree on a token."""
+        shared = self._resolve(batch)
+        decoding = batch.decodes == len(batch.lengths) and batch.sampling.prompts is None
+        if self.captured and decoding:
+            return self._replay(self.captured, batch, shared)
+        inputs, sample_rows = self._upload(batch)
+        if shared:
+            self._share(inputs.token_ids)
+        hidden = self.model.forward(inputs, self._receive(len(batch.token_ids)))
+        if not self.model.last:
+            self._pass_on(hidden)
+            return None
+        result = StepResult([])
+        if len(batch.sample_rows):
+            every_row = _is_every_row(batch)
+            logits = self.model.logits(hidden if every_row else hidden.index_select(0, sample_rows))
+            result = sample(logits, batch.sampling) if self._leads else result
+            del logits
+        result.prompt_scores = score_prompts(hidden, self.model.logits, batch.sampling)
+        self._sampled = result.token_ids
+        return result if self._leads else None
+
+    def _replay(self, captured: CapturedDecodes, batch: Batch, shared: bool) -> StepResult | None:
+        inputs = captured.load(batch)
+        if shared:
+            self._share(inputs.token_ids)
+        self._receive(batch.decodes, captured.hidden)
+        output = captured.run(inputs)[: batch.decodes]
+        if not self.model.last:
+            self._pass_on(output)
+        if not (self.model.last and self._leads):
+            return None
+        if not _is_every_row(batch):
+            output = output.index_select(0, torch.from_numpy(batch.sample_rows).to(self._where))
+        result = sample(output, batch.sampling)
+        self._sampled = result.token_ids
+        return result
+
+    def _resolve(self, batch: Batch) -> bool:
+        """Fills in the previous step's tokens, and says whether other ranks need to be told."""
+        shared = self._links.tensor is not None and bool(batch.token_ids.min() < 0)
+        if self._leads:
+            batch.resolve(self._sampled)
+        elif shared:
+            batch.token_ids = np.zeros_like(batch.token_ids)
+        return shared
+
+    def _share(self, token_ids: Tensor) -> None:
+        """The other ranks hold zeros, so a sum is a broadcast."""
+        assert self._links.tensor is not None
+        token_ids.copy_(self._links.tensor.all_reduce(token_ids))
+
+    def _upload(self, batch: Batch) -> tuple[StepInputs, Tensor]:
+        per_token = np.repeat(batch.prompt_lengths, np.diff(batch.query_starts))
+        arrays = (batch.token_ids, batch.positions, per_token, batch.query_starts, batch.lengths)
+        packed = Packed([*arrays, batch.sample_rows, *batch.page_tables, *batch.slots])
+        views = packed.views(packed.words.to(self._where))
+        token_ids, positions, prompt_lengths, query_starts, lengths, sample_rows, *paged = views
+        host_query_starts, host_lengths = batch.query_starts.tolist(), batch.lengths.tolist()
+        pools = len(batch.page_tables)
+        attention = [
+            AttentionBatch(
+                query_starts=query_starts,
+                lengths=lengths,
+                page_table=table,
+                slots=slots,
+                decodes=batch.decodes,
+                host_query_starts=host_query_starts,
+                host_lengths=host_lengths,
+            )
+            for table, slots in zip(paged[:pools], paged[pools:], strict=True)
+        ]
+        inputs = StepInputs(
+            token_ids=token_ids,
+            positions=positions,
+            prompt_lengths=prompt_lengths,
+            attention=attention,
+        )
+        return inputs, sample_rows
+
+    def _receive(self, tokens: int, buffer: Tensor | None = None) -> Tensor | None:
+        if self._links.pipeline is None or self.model.first:
+            return None
+        if buffer is None:
+            shape, dtype = (tokens, self._plan.hidden_size), torch_dtype(self._plan.dtype)
+            buffer = torch.empty(shape, dtype=dtype, device=self._where)
+        self._links.pipeline.receive(buffer[:tokens], self._stage - 1)
+        return buffer
+
+    def _pass_on(self, hidden: Tensor) -> None:
+        assert self._links.pipeline is not None
+        self._links.pipeline.send(hidden.contiguous(), self._stage + 1)
+
+
+def _is_every_row(batch: Batch) -> bool:
+    rows = batch.sample_rows
+    return len(rows) == len(batch.token_ids) and bool((rows[1:] > rows[:-1]).all())

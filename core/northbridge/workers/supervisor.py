@@ -1,0 +1,65 @@
+"""The Executor: feeds batches to the workers, and never hides that one has failed."""
+
+import time
+
+from northbridge.errors import NorthbridgeError
+from northbridge.models.model import HeldBytes
+from northbridge.planning.plan import Plan
+from northbridge.workers.batch import Batch
+from northbridge.workers.bringup import Bringup
+from northbridge.workers.executor import WorkerFailure
+from northbridge.workers.group import Deadline, Fault, WorkerGroup
+from northbridge.workers.sampler import StepResult
+
+_CHECK_SECONDS = 0.05
+
+
+class Supervisor:
+    def __init__(self, bringup: Bringup, group: WorkerGroup) -> None:
+        self._bringup = bringup
+        self._group = group
+        self.plan: Plan = bringup.plan
+        self._deadline = Deadline(self.plan.config.step_timeout, "--step-timeout")
+        last_stage = self.plan.ranks[-1].stage
+        self._sampler = [next(rank.rank for rank in self.plan.ranks if rank.stage == last_stage)]
+        self._checked = 0.0
+        self._restart_failure: str | None = None
+
+    @property
+    def held(self) -> list[HeldBytes]:
+        """What each rank found itself holding once it had loaded."""
+        return self._bringup.held
+
+    @property
+    def pids(self) -> list[int]:
+        return [worker.process.pid for worker in self._group.workers]
+
+    @property
+    def failure(self) -> str | None:
+        # A failed group stays in place until its successor is ready.
+        group, now = self._group, time.monotonic()
+        if now - self._checked > _CHECK_SECONDS:
+            self._checked = now
+            group.check()
+        return self._restart_failure or (group.fault and str(group.fault))
+
+    def submit(self, batch: Batch) -> None:
+        self._group.send(batch, self._deadline)
+
+    def collect(self) -> StepResult:
+        try:
+            return self._group.collect(self._sampler, self._deadline)[0]
+        except Fault as fault:
+            raise WorkerFailure(str(fault), fault.remedy) from None
+
+    def restart(self) -> None:
+        try:
+            self._group = self._bringup.restart()
+        except NorthbridgeError as error:
+            self._restart_failure = error.cause
+            raise WorkerFailure(error.cause, error.remedy) from None
+        self.plan = self._bringup.plan
+        self._restart_failure = None
+
+    def close(self) -> None:
+        self._bringup.close()

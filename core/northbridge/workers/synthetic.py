@@ -1,0 +1,97 @@
+"""Made-up batches of chosen sizes, for rehearsing and warming up."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from northbridge.planning.plan import Plan
+from northbridge.workers.batch import Batch
+from northbridge.workers.sampler import SamplingBatch
+
+_SCORED_TOKENS = 128
+
+
+def synthetic_batch(plan: Plan, pages: Sequence[int], new: Sequence[int], cached: int = 0) -> Batch:
+    """Sequences with these numbers of new tokens, shortest first, on caches of `pages` pages.
+
+    The first has `cached` tokens from being first in the batch before. Where pages run short
+    they are reused, which spoils only results that nobody reads.
+    """
+    counts = np.array(new, np.int32)
+    lengths = counts.copy()
+    lengths[0] += cached
+    starts = np.concatenate([[0], counts.cumsum()]).astype(np.int32)
+    owners = np.repeat(np.arange(len(counts)), counts)
+    positions = np.arange(starts[-1]) - (starts[1:] - lengths)[owners]
+    widths = -(-lengths // plan.page_size)
+    columns = np.arange(widths.max())
+    numbered = (widths.cumsum() - widths)[:, None] + columns
+    tables = [np.where(columns < widths[:, None], 1 + numbered % (n - 1), 0) for n in pages]
+    page_of, offsets = np.divmod(positions, plan.page_size)
+    return Batch(
+        token_ids=np.arange(starts[-1]) * 7919 % plan.vocab_size,
+        positions=positions,
+        query_starts=starts,
+        lengths=lengths,
+        decodes=int((counts == 1).sum()),
+        page_tables=[table.astype(np.int32) for table in tables],
+        slots=[table[owners, page_of] * plan.page_size + offsets for table in tables],
+        prompt_lengths=lengths,
+        sample_rows=starts[1:].astype(np.int64) - 1,
+        sampling=SamplingBatch.greedy(len(counts)),
+    )
+
+
+def most_rows(plan: Plan) -> int:
+    return min(plan.max_num_seqs, plan.max_num_batched_tokens)
+
+
+def most_tokens(plan: Plan) -> int:
+    return min(plan.max_num_batched_tokens, most_rows(plan) * plan.max_model_len)
+
+
+def pages_for_any_step(plan: Plan) -> int:
+    return 2 + most_rows(plan) + most_tokens(plan) // plan.page_size
+
+
+def prefill_then_decode(plan: Plan, pages: Sequence[int]) -> Iterator[Batch]:
+    prompt = max(1, min(plan.page_size + 3, plan.max_num_batched_tokens, plan.max_model_len - 1))
+    yield synthetic_batch(plan, pages, [prompt])
+    yield synthetic_batch(plan, pages, [1], cached=min(prompt, plan.max_model_len - 1))
+
+
+def largest_step(plan: Plan, pages: Sequence[int]) -> Batch:
+    """As many tokens and rows as a step may have, sampled in the costliest way."""
+    rows, tokens = most_rows(plan), most_tokens(plan)
+    batch = synthetic_batch(plan, pages, _spread(plan, tokens, rows))
+    batch.sampling = SamplingBatch.worst_case(rows, plan.vocab_size, min(tokens, _SCORED_TOKENS))
+    return batch
+
+
+def warm_up_steps(plan: Plan, pages: Sequence[int]) -> Iterator[Batch]:
+    """Every size that a compiled kernel may tell apart: decodes, prefills and mixtures."""
+    for rows in _powers_of_two(most_rows(plan)):
+        yield synthetic_batch(plan, pages, [1] * rows)
+    for tokens in _powers_of_two(most_tokens(plan))[1:]:
+        fewest = -(-tokens // plan.max_model_len)
+        yield synthetic_batch(plan, pages, _spread(plan, tokens, fewest))
+        if fewest < min(most_rows(plan), tokens - 1):
+            yield synthetic_batch(plan, pages, _spread(plan, tokens, fewest + 1))
+
+
+def logits_rows(plan: Plan) -> list[int]:
+    """Prompt scoring asks for logits of more rows than there are sequences."""
+    return _powers_of_two(max(most_rows(plan), min(most_tokens(plan), _SCORED_TOKENS)))
+
+
+def _spread(plan: Plan, tokens: int, sequences: int) -> list[int]:
+    """One token each, and the rest in prompts as long as they may be."""
+    counts, spare = [], tokens - sequences
+    for _ in range(sequences):
+        counts.append(1 + min(spare, plan.max_model_len - 1))
+        spare -= counts[-1] - 1
+    return counts[::-1]
+
+
+def _powers_of_two(limit: int) -> list[int]:
+    return [min(2**exponent, limit) for exponent in range((limit - 1).bit_length() + 1)]
