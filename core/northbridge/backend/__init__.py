@@ -33,6 +33,7 @@ from northbridge.backend.specs import (
     RotarySpec,
     Spec,
 )
+from northbridge.backend.standin import *  # noqa: F403
 from northbridge.backend.weights import (
     PackedWeight,
     decode,

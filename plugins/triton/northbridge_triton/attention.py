@@ -1,0 +1,190 @@
+"""Launch code for paged attention."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from northbridge.backend import (
+    AttentionBatch,
+    AttentionKernel,
+    AttentionSpec,
+    Hardware,
+    TensorLayout,
+)
+from northbridge_triton.base import DTYPES, Portable
+from northbridge_triton.launching import ceil_div, launch, power_of_two
+from northbridge_triton.packing import BITS, chunk_columns, row_width
+from northbridge_triton.tuning import AttentionTiles, fit_attention
+
+_ELEMENTS = {
+    "auto": "dense",
+    "fp8_e4m3": "fp8_e4m3",
+    "fp8_e5m2": "fp8_e5m2",
+    "int8_per_token_head": "int8",
+    "int4_per_token_head": "int4",
+}
+_LARGEST_HEAD = 512
+_MOST_SPLITS = 128
+# Even a batch that fills the card splits its long sequences, or it would wait for them.
+_FEWEST_SPLITS = 4
+
+Step = tuple[AttentionBatch, Tensor | None]
+"""The batch, and the (sequence, first row) of each prefill tile."""
+
+
+class TritonAttention(Portable, AttentionKernel):
+    features = DTYPES | {"head_size:*", "window", "soft_cap"} | {f"cache:{c}" for c in _ELEMENTS}
+
+    def __init__(self, spec: AttentionSpec, hardware: Hardware, device: torch.device) -> None:
+        super().__init__(spec, hardware, device)
+        self.group = spec.heads // spec.kv_heads
+        self.prefill_tiles = fit_attention(self.tuning.prefill(spec, hardware), spec, hardware)
+        self.decode_tiles = self._decode_tiles(spec, hardware)
+        element = _ELEMENTS[spec.cache_type]
+        self.block_size = max(power_of_two(spec.head_size), chunk_columns(element))
+        self.cache_constants = {
+            "KV_HEADS": spec.kv_heads,
+            "SIZE": spec.head_size,
+            "PAGE": spec.page_size,
+            "ROW_WIDTH": row_width(element, spec.head_size),
+            "ELEMENT": element,
+            "BITS": BITS[element],
+        }
+
+    @classmethod
+    def check(cls, spec: AttentionSpec, hardware: Hardware) -> Iterable[str]:
+        if spec.head_size > _LARGEST_HEAD:
+            yield f"a head size of {spec.head_size} is over {_LARGEST_HEAD}"
+        elif spec.dtype == "float32" and 200 * spec.head_size > hardware.shared_memory_bytes:
+            yield f"float32 heads of {spec.head_size} do not fit this card's shared memory"
+
+    @classmethod
+    def page_layout(cls, spec: AttentionSpec) -> dict[str, TensorLayout]:
+        element = _ELEMENTS[spec.cache_type]
+        rows = (spec.kv_heads, spec.page_size)
+        dtype = spec.dtype if element == "dense" else "int32"
+        data = TensorLayout((*rows, row_width(element, spec.head_size)), dtype)
+        layout = {"keys": data, "values": data}
+        if element in ("int8", "int4"):
+            layout |= dict.fromkeys(("key_ranges", "value_ranges"), TensorLayout(rows, "int32"))
+        return layout
+
+    @classmethod
+    def workspace_bytes(cls, spec: AttentionSpec, hardware: Hardware, tokens: int) -> int:
+        programs = hardware.compute_units * cls._decode_tiles(spec, hardware).programs_per_unit
+        parts = tokens * _FEWEST_SPLITS + min(programs // spec.kv_heads, tokens * _MOST_SPLITS)
+        return parts * spec.heads * (spec.head_size + 1) * 4
+
+    def prepare(self, batch: AttentionBatch) -> Step:
+        if batch.decodes == len(batch.lengths):
+            return batch, None
+        assert batch.host_query_starts is not None
+        new_tokens = np.diff(batch.host_query_starts)[batch.decodes :]
+        counts = -(-new_tokens * self.group // self.prefill_tiles.rows)
+        sequences = np.repeat(np.arange(len(counts)), counts)
+        # A sequence's last tile goes first: it has the most keys, and should not finish last.
+        tiles = np.cumsum(counts)[sequences] - 1 - np.arange(len(sequences))
+        blocks = np.stack([sequences + batch.decodes, tiles * self.prefill_tiles.rows], axis=1)
+        return batch, torch.from_numpy(blocks.astype(np.int32)).to(self.device)
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: Mapping[str, Tensor], step: Step
+    ) -> Tensor:
+        batch, blocks = step
+        pages = {name: cache.get(name) for name in ("keys", "values", "key_ranges", "value_ranges")}
+        launch(
+            "cache.write",
+            (len(k), self.spec.kv_heads),
+            k=k,
+            v=v,
+            **pages,
+            slots=batch.slots,
+            k_token_stride=k.stride(0),
+            k_head_stride=k.stride(1),
+            v_token_stride=v.stride(0),
+            v_head_stride=v.stride(1),
+            **self.cache_constants,
+            num_warps=1,
+        )
+        out = q.new_empty(q.shape)
+        if batch.decodes:
+            self._decode(q, out, pages, batch)
+        if blocks is not None:
+            unsplit = {"partials": None, "partial_weights": None, "splits": 1, "shortest": 1}
+            grid = (len(blocks) * self.spec.kv_heads,)
+            self._attend(grid, self.prefill_tiles, q, out, batch, blocks=blocks, **pages, **unsplit)
+        return out
+
+    @classmethod
+    def _decode_tiles(cls, spec: AttentionSpec, hardware: Hardware) -> AttentionTiles:
+        tiles = cls.tuning.decode(spec, hardware)
+        rows = min(tiles.rows, max(16, power_of_two(spec.heads // spec.kv_heads)))
+        return fit_attention(replace(tiles, rows=rows), spec, hardware)
+
+    def _decode(
+        self, q: Tensor, out: Tensor, pages: Mapping[str, Tensor | None], batch: AttentionBatch
+    ) -> None:
+        spec, tiles = self.spec, self.decode_tiles
+        programs = batch.decodes * spec.kv_heads * ceil_div(self.group, tiles.rows)
+        wanted = self.hardware.compute_units * tiles.programs_per_unit // programs
+        splits = min(max(wanted, _FEWEST_SPLITS), _MOST_SPLITS)
+        rows = batch.decodes * spec.heads
+        parts = {
+            "partials": q.new_empty((rows, splits, spec.head_size), dtype=torch.float32),
+            "partial_weights": q.new_empty((rows, splits), dtype=torch.float32),
+            "splits": splits,
+            "shortest": 128 if wanted >= _FEWEST_SPLITS else 1024 // max(wanted, 1),
+        }
+        self._attend((programs, splits), tiles, q, out, batch, blocks=None, **pages, **parts)
+        block = min(self.block_size, 128)
+        launch(
+            "attention.merge",
+            (rows, ceil_div(spec.head_size, block)),
+            out=out,
+            lengths=batch.lengths,
+            **parts,
+            WINDOW=spec.window,
+            HEADS=spec.heads,
+            SIZE=spec.head_size,
+            BLOCK_N=tiles.keys,
+            BLOCK_SPLITS=16,
+            BLOCK_D=block,
+            num_warps=2,
+        )
+
+    def _attend(
+        self,
+        grid: tuple[int, ...],
+        tiles: AttentionTiles,
+        q: Tensor,
+        out: Tensor,
+        batch: AttentionBatch,
+        **arguments: Any,
+    ) -> None:
+        launch(
+            "attention.attend",
+            grid,
+            q=q,
+            out=out,
+            page_table=batch.page_table,
+            lengths=batch.lengths,
+            query_starts=batch.query_starts,
+            q_token_stride=q.stride(0),
+            q_head_stride=q.stride(1),
+            table_stride=batch.page_table.stride(0),
+            scale=float(self.spec.scale),
+            SOFT_CAP=self.spec.soft_cap,
+            WINDOW=self.spec.window,
+            GROUP=self.group,
+            **self.cache_constants,
+            BLOCK_M=tiles.rows,
+            BLOCK_N=tiles.keys,
+            BLOCK_D=self.block_size,
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+            **arguments,
+        )

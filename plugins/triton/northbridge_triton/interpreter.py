@@ -1,0 +1,68 @@
+"""Triton's interpreter, mended where it is silently wrong about bfloat16.
+
+It holds bfloat16 as uint16 and then computes on those integers, and it truncates conversions.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from northbridge.backend import NorthbridgeError
+
+
+def _widened(bits: Any) -> Any:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def _rounded(values: Any) -> Any:
+    single = torch.from_numpy(np.array(values, dtype=np.float32))
+    return single.bfloat16().view(torch.uint16).numpy()
+
+
+@functools.cache
+def start_interpreter() -> None:
+    """Makes this process interpret Triton programs. It must not have imported Triton before."""
+    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
+        raise NorthbridgeError(
+            "Triton was imported before emulation began.", "Set TRITON_INTERPRET=1 and start again."
+        )
+    os.environ["TRITON_INTERPRET"] = "1"
+    try:
+        import triton.language as tl
+        from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+    except ImportError as error:
+        raise NorthbridgeError(f"--emulate needs Triton: {error}.", "pip install triton") from error
+
+    def widen(handle: Any) -> Any:
+        is_bfloat16 = handle.dtype.scalar == tl.bfloat16
+        return TensorHandle(_widened(handle.data), tl.float32) if is_bfloat16 else handle
+
+    def narrow(handle: Any) -> Any:
+        return TensorHandle(_rounded(handle.data), tl.bfloat16)
+
+    def binary_op(original: Callable[..., Any], builder: Any, a: Any, b: Any, op: Any) -> Any:
+        result = original(builder, widen(a), widen(b), op)
+        return narrow(result) if a.dtype.scalar == tl.bfloat16 else result
+
+    def create_dot(original: Callable[..., Any], builder: Any, a: Any, b: Any, *rest: Any) -> Any:
+        return original(builder, widen(a), widen(b), *rest)
+
+    def cast_impl(original: Callable[..., Any], builder: Any, source: Any, to: Any) -> Any:
+        return (
+            narrow(widen(source))
+            if to.scalar == tl.bfloat16
+            else original(builder, widen(source), to)
+        )
+
+    def mend(replacement: Callable[..., Any]) -> None:
+        original = getattr(InterpreterBuilder, replacement.__name__)
+        setattr(InterpreterBuilder, replacement.__name__, lambda *a: replacement(original, *a))
+
+    for replacement in (binary_op, create_dot, cast_impl):
+        mend(replacement)
+    InterpreterBuilder.get_bf16 = lambda _, value: TensorHandle(_rounded([value]), tl.bfloat16)

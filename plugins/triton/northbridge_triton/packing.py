@@ -1,0 +1,78 @@
+"""Weights as the GEMM reads them: codes in words (see programs/words.py), scales transposed."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from northbridge.backend import DType, Encoding, PackedWeight, TensorLayout, unpack_nibbles
+from northbridge_triton.launching import ceil_div
+
+BITS = {"dense": 0, "int4": 4, "fp4_e2m1": 4, "int8": 8, "fp8_e4m3": 8, "fp8_e5m2": 8}
+_CHUNK_WORDS = 8
+_REPACKED_AT_ONCE = 1 << 24
+
+
+def chunk_columns(element: str) -> int:
+    """The fewest columns that a tile can have."""
+    return 16 if element == "dense" else _CHUNK_WORDS * 32 // BITS[element]
+
+
+def row_width(element: str, columns: int) -> int:
+    """A stored row's length, in words or, if dense, in values."""
+    if element == "dense":
+        return columns
+    return ceil_div(columns, chunk_columns(element)) * _CHUNK_WORDS
+
+
+def scale_run(encoding: Encoding, tile: int) -> int:
+    """How many columns of a tile in a row are sure to share a scale."""
+    return 1 if encoding.indexed_groups else math.gcd(encoding.group_size or tile, tile)
+
+
+def packed_layout(
+    encoding: Encoding, matrices: int, rows: int, columns: int, dtype: DType
+) -> dict[str, TensorLayout]:
+    layouts = encoding.layout(rows, columns, dtype)
+    if encoding.element != "dense":
+        layouts["data"] = TensorLayout((rows, row_width(encoding.element, columns)), "int32")
+    for name in layouts.keys() & {"scales", "zeros"}:
+        layouts[name] = TensorLayout(layouts[name].shape[::-1], layouts[name].dtype)
+    return {name: layout.stacked(matrices) for name, layout in layouts.items()}
+
+
+def repack(stacks: Sequence[PackedWeight], dtype: DType) -> dict[str, Tensor]:
+    """Interleaves stacks of matrices: each expert's gate, then its up."""
+    first = stacks[0]
+    encoding, experts = first.encoding, len(first.data)
+    if encoding.element == "dense" and len(stacks) == 1:
+        return first.tensors
+    layouts = packed_layout(encoding, experts * len(stacks), first.rows, first.columns, dtype)
+    packed = {name: layout.empty(first.data.device) for name, layout in layouts.items()}
+    for place, stack in enumerate(stacks):
+        for name, tensor in stack.tensors.items():
+            target = packed[name][place :: len(stacks)]
+            if name == "data" and encoding.element != "dense":
+                _fill_words(target, tensor, encoding, first.columns)
+            elif name == "zeros":
+                # Unpacking has already taken 8 off an int4.
+                target.copy_(tensor.mT - (8 if encoding.element == "int4" else 0))
+            else:
+                target.copy_(tensor.mT if name == "scales" else tensor)
+    return packed
+
+
+def _fill_words(target: Tensor, data: Tensor, encoding: Encoding, columns: int) -> None:
+    chunk = chunk_columns(encoding.element)
+    step = max(1, _REPACKED_AT_ONCE // (len(data) * columns))
+    for start in range(0, data.shape[1], step):
+        codes = data[:, start : start + step].view(torch.uint8)
+        if encoding.four_bit:
+            codes = unpack_nibbles(codes, columns)
+        codes = torch.nn.functional.pad(codes, (0, -columns % chunk))
+        # [chunks, planes, 16 halves] to [chunks, 16 halves, planes].
+        codes = codes.unflatten(-1, (-1, chunk // 16, 16)).mT.flatten(-3)
+        if encoding.four_bit:
+            codes = codes[..., 0::2] | (codes[..., 1::2] << 4)
+        target[:, start : start + step] = codes.contiguous().view(torch.int32)

@@ -1,0 +1,171 @@
+"""One GEMM for linear layers and for experts, which dequantizes weights in registers."""
+
+import triton
+import triton.language as tl
+
+from northbridge_triton.programs.words import scale_values, unpack
+
+
+@triton.jit
+def _expert_rows(
+    block: tl.tensor, starts: tl.tensor, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The expert that this block of sorted rows belongs to, its first row, and the expert's end."""
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    first = tl.load(starts + experts, experts < EXPERTS, 0)
+    end = tl.load(starts + experts + 1, experts < EXPERTS, 0)
+    blocks = tl.cdiv(end - first, BLOCK_M)
+    within = block - (tl.cumsum(blocks, 0) - blocks)
+    mine = (within >= 0) & (within < blocks)
+    return (
+        tl.sum(tl.where(mine, experts, 0)),
+        tl.sum(tl.where(mine, first + within * BLOCK_M, 0)),
+        tl.sum(tl.where(mine, end, 0)),
+    )
+
+
+@triton.jit(do_not_specialize=["row_count", "row_blocks"])
+def matmul(
+    x: tl.tensor,
+    out: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    row_scales: tl.tensor,
+    group_index: tl.tensor,
+    bias: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    row_count: int,
+    row_blocks: int,
+    x_stride: int,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    DATA_WIDTH: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    BITS: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    RUN: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    MATRICES: tl.constexpr,
+    ROWS_PER_INPUT: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """out[row, part] = x[row // ROWS_PER_INPUT] @ W.T, where a part is a matrix or a split of K.
+
+    With `order`, rows are taken in that order and W is their expert's. RUN columns in a row share
+    a group. The weights are the dot's left operand, since that one may come from registers.
+    """
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    # Neighbouring programs cover 8 row blocks before moving along N, to reuse both in the L2 cache.
+    band = tl.program_id(0) // (8 * tl.cdiv(N, BLOCK_N))
+    in_band = tl.program_id(0) % (8 * tl.cdiv(N, BLOCK_N))
+    height = tl.minimum(row_blocks - band * 8, 8)
+    block = band * 8 + in_band % height
+    n = in_band // height * BLOCK_N + tl.arange(0, BLOCK_N)
+    part = tl.program_id(1)
+
+    if order is None:
+        matrix = 0
+        rows = block * BLOCK_M + tl.arange(0, BLOCK_M)
+        live = rows < row_count
+    else:
+        expert, first, end = _expert_rows(block, starts, EXPERTS, BLOCK_M)
+        if first >= end:
+            return
+        matrix = expert.to(tl.int64) * MATRICES + part // SPLITS
+        live = first + tl.arange(0, BLOCK_M) < end
+        rows = tl.load(order + first + tl.arange(0, BLOCK_M), live, 0)
+    rows = rows.to(tl.int64)
+
+    STEPS: tl.constexpr = triton.cdiv(triton.cdiv(K, BLOCK_K), SPLITS)
+    WHOLE_K: tl.constexpr = STEPS * SPLITS * BLOCK_K == K
+    BLOCK_DATA: tl.constexpr = BLOCK_K if ELEMENT == "dense" else BLOCK_K * BITS // 32
+    # bfloat16 has float32's range. float16 would lose small scales, unless they came as such.
+    NARROW: tl.constexpr = SCALE_TYPE == "float16" or SCALE_TYPE == "fp8_e4m3"
+    SCALED: tl.constexpr = DTYPE if DTYPE == tl.bfloat16 or NARROW else tl.float32
+    has_n = tl.full((BLOCK_N,), 1, tl.int1) if N % BLOCK_N == 0 else n < N
+    x_rows = x + (rows // ROWS_PER_INPUT * x_stride)[:, None]
+    data_rows = data + ((matrix * N + n.to(tl.int64)) * DATA_WIDTH)[:, None]
+    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for index in range(STEPS):
+        step = part % SPLITS * STEPS + index
+        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        inputs = tl.load(x_rows + k, live[:, None] & (WHOLE_K or k < K), 0.0)
+        held = step * BLOCK_DATA + tl.arange(0, BLOCK_DATA)[None, :]
+        weights = tl.load(data_rows + held, has_n[:, None] & (WHOLE_K or held < DATA_WIDTH), 0)
+        if ELEMENT != "dense":
+            weights = unpack(weights, ELEMENT, BITS, DTYPE)
+            if GROUPS > 1 or zeros is not None:
+                runs = step * BLOCK_K + tl.arange(0, BLOCK_K // RUN) * RUN
+                if group_index is None:
+                    groups = tl.minimum(runs // GROUP_SIZE, GROUPS - 1)
+                else:
+                    groups = tl.load(group_index + matrix * K + runs, runs < K, 0)
+                at = (matrix * GROUPS + groups[None, :]) * N + n[:, None]
+                weights = tl.reshape(weights, (BLOCK_N, BLOCK_K // RUN, RUN))
+                if zeros is not None:
+                    weights -= tl.load(zeros + at, has_n[:, None], 0).to(weights.dtype)[:, :, None]
+                if GROUPS > 1:
+                    factors = scale_values(tl.load(scales + at, has_n[:, None], 0), SCALE_TYPE)
+                    weights = weights.to(SCALED) * factors.to(SCALED)[:, :, None]
+                weights = tl.reshape(weights, (BLOCK_N, BLOCK_K))
+        total = tl.dot(weights.to(DTYPE), tl.trans(inputs), total, input_precision="ieee")
+
+    if GROUPS == 1 and scales is not None:
+        factors = scale_values(tl.load(scales + matrix * N + n, has_n, 0), SCALE_TYPE)
+        total *= factors.to(tl.float32)[:, None]
+    if row_scales is not None:
+        total *= tl.load(row_scales + matrix * N + n, has_n, 0.0)[:, None]
+    if bias is not None:
+        total += tl.load(bias + n, has_n & (part == 0), 0.0).to(tl.float32)[:, None]
+    out += ((rows * (MATRICES * SPLITS) + part) * N)[None, :] + n[:, None]
+    tl.store(out, total.to(out.dtype.element_ty), has_n[:, None] & live[None, :])
+
+
+@triton.jit
+def sum_parts(
+    parts: tl.tensor,
+    factors: tl.tensor,
+    out: tl.tensor,
+    factor_stride: int,
+    N: tl.constexpr,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Adds [rows, PARTS, N] along PARTS in a fixed order: splits of K, or a token's experts."""
+    row = tl.program_id(0).to(tl.int64)
+    n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for part in tl.static_range(PARTS):
+        values = tl.load(parts + (row * PARTS + part) * N + n, n < N, 0.0).to(tl.float32)
+        if factors is not None:
+            values *= tl.load(factors + row * factor_stride + part)
+        total += values
+    tl.store(out + row * N + n, total.to(out.dtype.element_ty), n < N)
+
+
+@triton.jit(do_not_specialize=["count"])
+def sort_by_expert(
+    ids: tl.tensor, order: tl.tensor, starts: tl.tensor, count: int, BLOCK: tl.constexpr
+) -> None:
+    """A stable counting sort, with a program for each expert."""
+    expert = tl.program_id(0)
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, count, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        earlier += (tl.load(ids + at, at < count, expert) < expert).to(tl.int32)
+    position = tl.sum(earlier)
+    tl.store(starts + expert, position)
+    if expert == 0:
+        tl.store(starts + tl.num_programs(0), count)
+    for first in range(0, count, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        mine = (tl.load(ids + at, at < count, -1) == expert).to(tl.int32)
+        tl.store(order + position + tl.cumsum(mine, 0) - 1, at, mine == 1)
+        position += tl.sum(mine)

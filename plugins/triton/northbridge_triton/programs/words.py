@@ -1,0 +1,102 @@
+"""Four- and eight-bit codes in 32-bit words, laid out so that they decode two at a time.
+
+Eight words make a chunk. Each 16-bit half of a word holds one code of every "plane", and the
+code of plane p in half h of word w is the chunk's column 16p + 2w + h. One shift and one mask then
+yield the two neighbouring 16-bit floats that a matrix instruction wants in one register. Only
+integer operations touch the codes, so this needs no fp8 hardware and is the same on every card.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _as_floats(pairs: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    low = pairs.to(tl.int16).to(HALF, bitcast=True)
+    high = (pairs >> 16).to(tl.int16).to(HALF, bitcast=True)
+    return tl.join(low, high)
+
+
+@triton.jit
+def _minifloats(
+    at_top: tl.tensor, EXPONENT_BITS: tl.constexpr, BITS: tl.constexpr, HALF: tl.constexpr
+) -> tl.tensor:
+    """Moves the fields to where HALF has them, then mends the bias, subnormals included."""
+    HALF_EXPONENT_BITS: tl.constexpr = 8 if HALF == tl.bfloat16 else 5
+    GAP: tl.constexpr = HALF_EXPONENT_BITS - EXPONENT_BITS
+    MAGNITUDE: tl.constexpr = (((1 << (BITS - 1)) - 1) << (16 - BITS - GAP)) * 0x10001
+    SIGN: tl.constexpr = 0x80008000 - (1 << 32)
+    BIAS: tl.constexpr = (1 << (HALF_EXPONENT_BITS - 1)) - (1 << (EXPONENT_BITS - 1))
+    values = _as_floats(((at_top >> GAP) & MAGNITUDE) | (at_top & SIGN), HALF)
+    if BIAS > 0:
+        values *= tl.full((), 2.0**BIAS, HALF)
+    return values
+
+
+@triton.jit
+def unpack(
+    words: tl.tensor, ELEMENT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """[rows, words] to exact 16-bit floats [rows, columns]. int4 comes out as -8 to 7."""
+    ROWS: tl.constexpr = words.shape[0]
+    WORDS: tl.constexpr = words.shape[1]
+    HALF: tl.constexpr = tl.bfloat16 if DTYPE == tl.bfloat16 else tl.float16
+    chunks = tl.reshape(words, (ROWS, WORDS // 8, 1, 8))
+    planes = (tl.arange(0, 16 // BITS) * BITS)[None, None, :, None]
+    # An integer in the mantissa of 128 (bfloat16) or 1024 (float16) reads as that much more.
+    if ELEMENT == "int4" and HALF == tl.bfloat16:
+        values = _as_floats((chunks >> planes) & 0x000F000F | 0x43004300, HALF) - 136.0
+    elif ELEMENT == "int4":
+        values = _as_floats((chunks >> planes) & 0x000F000F | 0x64006400, HALF) - 1032.0
+    elif ELEMENT == "int8" and HALF == tl.bfloat16:
+        low_bits = _as_floats((chunks >> planes) & 0x007F007F | 0x43004300, HALF)
+        values = low_bits - _as_floats((chunks >> planes) & 0x00800080 | 0x43004300, HALF)
+    elif ELEMENT == "int8":
+        values = _as_floats((chunks >> planes) & 0x00FF00FF ^ 0x64806480, HALF) - 1152.0
+    else:
+        EXPONENT_BITS: tl.constexpr = 2 if BITS == 4 else 4 if ELEMENT == "fp8_e4m3" else 5
+        values = _minifloats(chunks << (16 - BITS - planes), EXPONENT_BITS, BITS, HALF)
+    return tl.reshape(values, (ROWS, WORDS * 32 // BITS))
+
+
+@triton.jit
+def word_columns(WORDS: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """[words, codes of a word]: the column of each code, from the lowest bits up."""
+    PLANES: tl.constexpr = 16 // BITS
+    word = tl.arange(0, WORDS)[:, None]
+    code = tl.arange(0, 2 * PLANES)[None, :]
+    return (word // 8 * PLANES + code % PLANES) * 16 + word % 8 * 2 + code // PLANES
+
+
+@triton.jit
+def pack(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Joins int32 codes, ordered as by `word_columns`, into words."""
+    shifts = tl.arange(0, 32 // BITS)[None, :] * BITS
+    return tl.sum((codes & ((1 << BITS) - 1)) << shifts, axis=1)
+
+
+@triton.jit
+def fp8_codes(
+    x: tl.tensor, MANTISSA_BITS: tl.constexpr, BIAS: tl.constexpr, LIMIT: tl.constexpr
+) -> tl.tensor:
+    """Rounds float32 to the nearest even fp8, saturating, and gives its bits as int32."""
+    DROPPED: tl.constexpr = 23 - MANTISSA_BITS
+    magnitude = tl.minimum(tl.abs(x), LIMIT)
+    bits = magnitude.to(tl.int32, bitcast=True) - ((127 - BIAS) << 23)
+    normal = (bits + ((1 << (DROPPED - 1)) - 1) + ((bits >> DROPPED) & 1)) >> DROPPED
+    # Adding 2**23 leaves the nearest integer in the low bits.
+    steps = magnitude * 2.0 ** (BIAS - 1 + MANTISSA_BITS) + 8388608.0
+    subnormal = steps.to(tl.int32, bitcast=True) & 0xFF
+    return tl.where(magnitude < 2.0 ** (1 - BIAS), subnormal, normal) | tl.where(x < 0, 0x80, 0)
+
+
+@triton.jit
+def scale_values(stored: tl.tensor, SCALE_TYPE: tl.constexpr) -> tl.tensor:
+    if SCALE_TYPE == "e8m0":
+        values = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    elif SCALE_TYPE == "fp8_e4m3":
+        bits = stored.to(tl.int16)
+        values = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True) * 256.0
+    else:
+        values = stored
+    return values

@@ -1,0 +1,91 @@
+"""Linear layers on the vendor's BLAS, which torch calls."""
+
+from collections.abc import Iterable, Set
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from northbridge.backend import Hardware, LinearKernel, LinearSpec, PackedWeight, TensorLayout
+from northbridge_triton.base import DTYPES
+from northbridge_triton.launching import launch, power_of_two
+from northbridge_triton.ops import WIDEST_ROW, warps_for
+
+
+class BlasLinear(LinearKernel):
+    priority = 20
+    features = DTYPES | {"weights:dense", "bias"}
+    capturable = True
+
+    @classmethod
+    def alignment(cls, spec: LinearSpec, hardware: Hardware) -> int:
+        return 16
+
+    def run(self, x: Tensor) -> Tensor:
+        return torch.nn.functional.linear(x, self.weight.data, self.bias)
+
+
+class Fp8Linear(LinearKernel):
+    """fp8 weights times inputs rounded to fp8, on cards with the feature "fp8" or "fp8_fnuz"."""
+
+    priority = 20
+    # torch scales by rows only into bfloat16.
+    features = frozenset(
+        {"dtype:bfloat16", "weights:fp8_e4m3", "inputs:fp8", "bias"}
+        | {"scales:float32", "scales:float16", "scales:bfloat16"}
+    )
+    libraries: ClassVar[Set[str]] = frozenset({"triton"})
+    capturable = True
+
+    @classmethod
+    def check(cls, spec: LinearSpec, hardware: Hardware) -> Iterable[str]:
+        if not hardware.features & {"fp8", "fp8_fnuz"}:
+            yield f"{hardware.arch} has no fp8 matrix units"
+        if spec.input_rounding != "fp8":
+            yield "the inputs may not be rounded to fp8"
+        if spec.inputs % 16 or spec.outputs % 16:
+            yield f"{spec.outputs} x {spec.inputs} is not in multiples of 16"
+        if spec.inputs > WIDEST_ROW:
+            yield f"{spec.inputs} inputs are over {WIDEST_ROW}"
+
+    @classmethod
+    def alignment(cls, spec: LinearSpec, hardware: Hardware) -> int:
+        return 16
+
+    @classmethod
+    def weight_layout(cls, spec: LinearSpec) -> dict[str, TensorLayout]:
+        return super().weight_layout(spec) | {"scales": TensorLayout((1, spec.outputs), "float32")}
+
+    @classmethod
+    def workspace_bytes(cls, spec: LinearSpec, hardware: Hardware, tokens: int) -> int:
+        return tokens * (spec.inputs + 4)
+
+    def load(self, weight: PackedWeight, bias: Tensor | None) -> None:
+        self.fnuz = "fp8_fnuz" in self.hardware.features
+        self.fp8 = torch.float8_e4m3fnuz if self.fnuz else torch.float8_e4m3fn
+        codes, scales = weight.data, weight.tensors["scales"].float()
+        if self.fnuz:
+            # The same bits mean half as much there, and negative zero's are NaN.
+            codes, scales = codes.masked_fill(codes == 0x80, 0), scales * 2
+        self.columns, self.scales, self.bias = codes.view(self.fp8).T, scales.view(1, -1), bias
+
+    def run(self, x: Tensor) -> Tensor:
+        codes = x.new_empty(x.shape, dtype=torch.uint8)
+        scales = x.new_empty((len(x), 1), dtype=torch.float32)
+        block = power_of_two(self.spec.inputs)
+        launch(
+            "ops.round_to_fp8",
+            (len(x),),
+            x=x,
+            codes=codes,
+            scales=scales,
+            stride=x.stride(0),
+            WIDTH=self.spec.inputs,
+            BIAS=8 if self.fnuz else 7,
+            LIMIT=torch.finfo(self.fp8).max,
+            BLOCK=block,
+            num_warps=warps_for(block),
+        )
+        return torch._scaled_mm(
+            codes.view(self.fp8), self.columns, scales, self.scales, self.bias, out_dtype=x.dtype
+        )

@@ -1,0 +1,105 @@
+"""Tile sizes. A plugin subclasses `Tuning` to choose them for its cards."""
+
+from dataclasses import dataclass, replace
+
+from northbridge.backend import AttentionSpec, DType, Encoding, Hardware, torch_dtype
+from northbridge_triton.launching import power_of_two
+from northbridge_triton.packing import BITS, chunk_columns, scale_run
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """A product to choose tiles for."""
+
+    rows: int
+    """The tokens that one matrix is expected to get, as a power of two."""
+    outputs: int
+    inputs: int
+    encoding: Encoding
+    dtype: DType
+    routed: bool
+
+
+@dataclass(frozen=True)
+class MatmulTiles:
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int = 4
+    stages: int = 2
+    programs_per_unit: int = 2
+    """A linear layer with fewer programs than this for each compute unit splits its inputs."""
+
+
+@dataclass(frozen=True)
+class AttentionTiles:
+    rows: int
+    keys: int
+    warps: int = 4
+    stages: int = 2
+    programs_per_unit: int = 4
+    """Decodes split their keys until there are this many programs for each compute unit."""
+
+
+class Tuning:
+    """Cautious tiles for any card. What a subclass returns is still shrunk until it fits."""
+
+    def matmul(self, product: Matmul, hardware: Hardware) -> MatmulTiles:
+        return MatmulTiles(min(max(product.rows, 16), 64), 64, 64)
+
+    def prefill(self, spec: AttentionSpec, hardware: Hardware) -> AttentionTiles:
+        return AttentionTiles(64 if spec.head_size <= 128 else 32, 32)
+
+    def decode(self, spec: AttentionSpec, hardware: Hardware) -> AttentionTiles:
+        """`rows` is a limit: a tile has no more than the head group needs."""
+        return AttentionTiles(32 if spec.head_size <= 256 else 16, 32)
+
+
+def fit_matmul(tiles: MatmulTiles, product: Matmul, hardware: Hardware) -> MatmulTiles:
+    encoding, itemsize = product.encoding, torch_dtype(product.dtype).itemsize
+    fewest_inputs = chunk_columns(encoding.element)
+    # float32 runs on the plain units, and a scale for every few columns is a second full tile.
+    if itemsize == 4 or scale_run(encoding, 16) < 16:
+        tiles = replace(tiles, rows=min(tiles.rows, 64), outputs=32, inputs=32, warps=4, stages=2)
+    inputs = max(fewest_inputs, min(tiles.inputs, power_of_two(product.inputs)))
+    tiles = replace(tiles, inputs=inputs)
+
+    def shared_bytes(t: MatmulTiles) -> float:
+        held = itemsize if encoding.element == "dense" else BITS[encoding.element] / 8
+        scales = 4 / scale_run(encoding, t.inputs) if encoding.groups(product.inputs) > 1 else 0
+        stage = t.inputs * (t.rows * itemsize + t.outputs * (held + scales))
+        return t.stages * stage
+
+    while shared_bytes(tiles) > hardware.shared_memory_bytes * 0.9:
+        if tiles.stages > 3:
+            tiles = replace(tiles, stages=tiles.stages - 1)
+        elif tiles.inputs > fewest_inputs:
+            tiles = replace(tiles, inputs=tiles.inputs // 2)
+        elif tiles.rows > 16:
+            tiles = replace(tiles, rows=tiles.rows // 2)
+        else:
+            break
+    return tiles
+
+
+def fit_attention(tiles: AttentionTiles, spec: AttentionSpec, hardware: Hardware) -> AttentionTiles:
+    itemsize = torch_dtype(spec.dtype).itemsize
+    row_bytes = power_of_two(spec.head_size) * itemsize
+    if itemsize == 4:
+        tiles = replace(tiles, rows=16, keys=min(tiles.keys, 32), stages=min(tiles.stages, 2))
+
+    def shared_bytes(t: AttentionTiles) -> int:
+        return (t.rows + 2 * t.keys * max(1, t.stages - 1)) * row_bytes + t.rows * t.keys * itemsize
+
+    while shared_bytes(tiles) > hardware.shared_memory_bytes * 0.95:
+        if tiles.stages > 3:
+            tiles = replace(tiles, stages=tiles.stages - 1)
+        elif tiles.keys > 16:
+            tiles = replace(tiles, keys=tiles.keys // 2)
+        elif tiles.stages > 1:
+            tiles = replace(tiles, stages=tiles.stages - 1)
+        elif tiles.rows > 16:
+            tiles = replace(tiles, rows=tiles.rows // 2)
+        else:
+            break
+    return tiles
