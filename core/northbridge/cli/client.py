@@ -27,7 +27,7 @@ class Client:
         with self._explained():
             self._http = httpx.Client(
                 base_url=self.url,
-                headers={"Authorization": f"Bearer {key}".encode()} if key else None,
+                headers={b"Authorization": f"Bearer {key}".encode()} if key else None,
                 timeout=httpx.Timeout(None, connect=10),
                 limits=httpx.Limits(max_connections=None),
                 # A proxy from the environment cannot reach this machine's loopback.

@@ -1,19 +1,34 @@
 """--config FILE.yaml: flags as a mapping, in the layout that vLLM reads."""
 
+import contextlib
+import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from northbridge.cli.parser import UsageError
+from northbridge.config import EngineConfig
+from northbridge.config.options import flag, options_of, read_bool
 
 _LAYOUT = "Write one flag on each line, as in `max-model-len: 32k`."
+_PLAIN_TAGS = ("str", "int", "float", "bool", "timestamp")
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e6 as a number, as JSON does. PyYAML alone takes it for text."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
 
 
 def read_config_file(path: str) -> dict[str, Any]:
     try:
+        content = Path(path).expanduser().read_bytes()
         # Given bytes, PyYAML finds the encoding by itself: UTF-8, or UTF-16 with its mark.
-        loader = yaml.SafeLoader(Path(path).expanduser().read_bytes())
+        loader = _Loader(content)
         root = loader.get_single_node()
         if root is None:
             return {}
@@ -21,12 +36,14 @@ def read_config_file(path: str) -> dict[str, Any]:
             raise UsageError(f"{path} does not map flags to values.", _LAYOUT)
         _refuse_repeats(root, path)
         loader.flatten_mapping(root)
-        return {_name(key): _value(loader, value) for key, value in root.value}
+        return dict(_setting(_name(key), _value(loader, value)) for key, value in root.value)
     except OSError as error:
         raise UsageError(f"Cannot read --config {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
-        raise UsageError(f"{path}{line} is not valid YAML: {error.problem}.", _LAYOUT) from None
+        pasted = "\xa0".encode() in content
+        remedy = "Replace its no-break spaces (U+00A0) with plain ones." if pasted else _LAYOUT
+        raise UsageError(f"{path}{line} is not valid YAML: {error.problem}.", remedy) from None
     except yaml.YAMLError:
         raise UsageError(f"{path} is not UTF-8 or UTF-16 text.", "Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
@@ -35,6 +52,17 @@ def read_config_file(path: str) -> dict[str, Any]:
 
 def _name(key: yaml.Node) -> str:
     return str(key.value).strip().lstrip("-").replace("-", "_")
+
+
+def _setting(name: str, value: Any) -> tuple[str, Any]:
+    """Under its field's name, so that the command line replaces it whatever the spelling."""
+    for option in options_of(EngineConfig).values():
+        if {flag(name), f"-{name}"} & set(option.metadata.get("flags", ())):
+            return option.name, value
+    if name.startswith("no_"):
+        with contextlib.suppress(ValueError):
+            return name.removeprefix("no_"), not read_bool(value)
+    return name, value
 
 
 def _refuse_repeats(root: yaml.MappingNode, path: str) -> None:
@@ -53,6 +81,3 @@ def _value(loader: yaml.SafeLoader, node: yaml.Node) -> Any:
     if isinstance(node, yaml.ScalarNode) and node.tag.rpartition(":")[2] in _PLAIN_TAGS:
         return node.value
     return loader.construct_object(node, deep=True)
-
-
-_PLAIN_TAGS = ("str", "int", "float", "bool", "timestamp")

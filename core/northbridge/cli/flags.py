@@ -11,14 +11,6 @@ from northbridge.errors import Refusal
 from northbridge.server.settings import ServerConfig
 
 _METAVARS = {int: "N", float: "NUMBER", dict: "JSON"}
-# Each of ServerConfig's fields that begins a group in --help.
-_SERVER_GROUPS = {
-    "host": "HTTP",
-    "api_key": "Keys, TLS and CORS",
-    "tool_call_parser": "Tools, reasoning and replies",
-    "max_body_bytes": "Limits",
-    "enable_log_requests": "Logs",
-}
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -31,23 +23,18 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(settings={})
     parser.add_argument("model", nargs="?", metavar="MODEL", help="A hub name or a folder.")
     parser.add_argument(
-        "--config", metavar="FILE.yaml", help="Read flags from a file. The command line wins."
+        "--config",
+        action="append",
+        metavar="FILE.yaml",
+        help="Read flags from a file. The command line wins.",
     )
     parser.add_argument(LOOSE, action=Setting, help=argparse.SUPPRESS)
-    groups: dict[str, Any] = {}
-    for option in options_of(EngineConfig).values():
-        title = option.metadata["group"]
-        groups[title] = groups.get(title) or parser.add_argument_group(title)
-        _add_flag(groups[title], option)
+    _add_fields(parser, EngineConfig)
 
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     add_engine_flags(parser)
-    group: Any = parser
-    for option in options_of(ServerConfig).values():
-        if title := _SERVER_GROUPS.get(option.name):
-            group = parser.add_argument_group(title)
-        _add_flag(group, option)
+    _add_fields(parser, ServerConfig)
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -58,7 +45,8 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
             f"Two models were named: {args.model} and {typed['model']}.",
             "Name one. A switch takes no value: turn it off with its --no- form.",
         )
-    return {**(read_config_file(args.config) if args.config else {}), **typed}
+    files = [read_config_file(path) for path in args.config or ()]
+    return {name: value for source in (*files, typed) for name, value in source.items()}
 
 
 def engine_config(args: argparse.Namespace) -> EngineConfig:
@@ -70,8 +58,6 @@ def configs(settings: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
     problems: list[str] = []
     server_options = options_of(ServerConfig)
     server_values = read_options(ServerConfig, settings, problems)
-    if not 0 <= server_values.get("port", 0) <= 65535:
-        problems.append(f"--port must be from 0 to 65535, not {server_values['port']}.")
     if "api_key" in settings and not all(server_values.get("api_key") or [""]):
         problems.append("--api-key is empty. Give a key, or leave it out to serve without one.")
     known = [*options_of(EngineConfig), *server_options, *vllm.NAMES]
@@ -88,6 +74,14 @@ def configs(settings: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
     if problems:
         raise Refusal(problems)
     return engine, ServerConfig(**server_values)
+
+
+def _add_fields(parser: argparse.ArgumentParser, settings: type) -> None:
+    groups: dict[str, Any] = {}
+    for option in options_of(settings).values():
+        title = option.metadata["group"]
+        groups[title] = groups.get(title) or parser.add_argument_group(title)
+        _add_flag(groups[title], option)
 
 
 def _add_flag(group: Any, option: Option) -> None:

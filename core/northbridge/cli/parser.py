@@ -62,20 +62,25 @@ class FlagParser(argparse.ArgumentParser):
 
         setting = action.dest if action else name.lstrip("-").replace("-", "_")
         negated = name.startswith("--no-")
-        setting = setting.removeprefix("no_")
+        if negated and vllm.family_of(setting.removeprefix("no_")):
+            setting = setting.removeprefix("no_")
         value: Any = not negated
         if equals and negated:
             self.error(f"{name} takes no value")
         elif equals:
             value = attached
         elif not negated and setting not in vllm.SWITCHES:
-            values = []
+            values: list[str] = []
             while rest and not _is_flag(rest[0]) and (not values or setting in vllm.LISTS):
                 values.append(rest.pop(0))
             value = " ".join(values) if values else True
             if keys and not values:
                 self.error(f"{head} needs a value")
-        return f"{LOOSE}={json.dumps([[setting, *keys], _nested(value) if keys else value])}"
+        if keys and keys[-1].endswith("+"):
+            keys[-1], value = keys[-1][:-1], str(value).split(",")
+        elif keys:
+            value = _nested(value)
+        return f"{LOOSE}={json.dumps([[setting, *keys], value])}"
 
     def _full_name(self, name: str) -> str:
         """Expands a short form, or an abbreviation that fits only one flag."""
@@ -130,6 +135,6 @@ def _nested(text: Any) -> Any:
     for read in (json.loads, read_size):
         try:
             return read(text)
-        except (ValueError, RecursionError):
+        except (ValueError, TypeError, RecursionError):
             continue
     return text

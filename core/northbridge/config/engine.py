@@ -41,7 +41,9 @@ class EngineConfig:
     download_dir: str | None = option(
         None, "Where downloads go, in place of the Hugging Face cache.", MODEL, metavar="FOLDER"
     )
-    hf_overrides: dict[str, Any] = option({}, "Values that replace config.json's.", MODEL)
+    hf_overrides: dict[str, Any] = field(
+        default_factory=dict, metadata={"help": "Replaces values of config.json.", "group": MODEL}
+    )
     trust_remote_code: bool = option(False, "Let the repository's own Python code run.", MODEL)
     load_format: Literal["auto", "safetensors", "dummy"] = option(
         "auto", "dummy makes random weights and downloads none.", MODEL
@@ -52,8 +54,9 @@ class EngineConfig:
         MODEL,
         metavar="SOURCE",
     )
-    override_generation_config: dict[str, Any] = option(
-        {}, "Values that replace generation_config.json's.", MODEL
+    override_generation_config: dict[str, Any] = field(
+        default_factory=dict,
+        metadata={"help": "Replaces values of generation_config.json.", "group": MODEL},
     )
     chat_template: str | None = option(
         None, "A Jinja chat template, as a file or as text.", MODEL, metavar="TEMPLATE"
@@ -168,7 +171,7 @@ class EngineConfig:
         unsupported, misspelt or invalid one. `hf_token` goes to the environment as HF_TOKEN,
         so that it is in no plan or log.
         """
-        known = options_of(cls)
+        known = options_of(EngineConfig)
         token = given.pop("hf_token", None)
         translated = vllm.translate({k: v for k, v in given.items() if v is not None}, known)
         problems = translated.problems

@@ -37,8 +37,9 @@ def flag(name: str) -> str:
 
 
 def unknown_setting(name: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.7)
-    hint = f" Did you mean {flag(nearest[0])}?" if nearest else ""
+    no = "no_" if name.startswith("no_") else ""
+    nearest = difflib.get_close_matches(name.removeprefix(no).lower(), list(known), 1, 0.7)
+    hint = f" Did you mean {flag(no + nearest[0])}?" if nearest else ""
     return f"{flag(name)} is not a known setting.{hint}"
 
 

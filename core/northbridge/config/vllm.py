@@ -1,5 +1,6 @@
 """What becomes of vLLM's settings that Northbridge lacks: a notice, a refusal or a new name."""
 
+import contextlib
 import json
 import re
 from collections import defaultdict
@@ -32,7 +33,8 @@ IGNORED = (
         "disable_log_requests enable_log_requests enable_log_outputs enable_log_deltas "
         "disable_log_stats log_error_stack aggregate_engine_logging enable_mfu_metrics "
         "kv_cache_metrics cudagraph_metrics enable_logging_iteration_details",
-        "max_log_len show_hidden_metrics_for_version otlp_traces_endpoint collect_detailed_traces "
+        "max_log_len log_level show_hidden_metrics_for_version otlp_traces_endpoint "
+        "collect_detailed_traces "
         "logging_config log_config_file profiler_config disable_access_log_for_endpoints",
     ),
     Family(
@@ -226,7 +228,7 @@ def translate(given: Mapping[str, Any], known: Container[str]) -> Translation:
         elif family in IGNORED:
             ignored[family.reason].append(flag(f"no_{name}" if value is False else name))
         elif _asks_for_nothing(name, value, given):
-            ignored["already so"].append(flag(f"no_{name}" if value is False else name))
+            ignored["nothing to change"].append(flag(f"no_{name}" if value is False else name))
         else:
             refused[family.reason].append(flag(name))
     result.ignored = [f"{', '.join(flags)} ({reason})" for reason, flags in ignored.items()]
@@ -237,6 +239,9 @@ def translate(given: Mapping[str, Any], known: Container[str]) -> Translation:
 def _asks_for_nothing(name: str, value: Any, given: Mapping[str, Any]) -> bool:
     if name in ("tokenizer_revision", "code_revision"):
         return bool(value == given.get("revision", "main"))
+    if name == "structured_outputs_config":
+        with contextlib.suppress(ValueError):
+            return set(read_object(value)) <= {"backend"}
     return str(value).lower() in (*_OFF, *HARMLESS.get(name, ()))
 
 
