@@ -117,3 +117,8 @@ def test_bench_rejects_a_short_reply(server, capsys):
     server.missing = 1
     assert main(["bench", "--url", server.url, "--workload", "decode"]) == 1
     assert "the server reports (16, 7)" in capsys.readouterr().err
+
+
+def test_bench_passes_on_its_servers_refusal(capfd):
+    assert main(["bench", "m", "-tp", "0"]) == 2
+    assert "--tensor-parallel-size must be at least 1" in capfd.readouterr().err

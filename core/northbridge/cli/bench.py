@@ -80,7 +80,8 @@ def started_server(arguments: Sequence[str], api_key: str | None = None) -> Iter
         with contextlib.closing(Client(f"http://127.0.0.1:{port}", api_key)) as client:
             while not _healthy(client):
                 if process.poll() is not None:
-                    raise NorthbridgeError("The server did not start; its reason is above.")
+                    error = UsageError if process.returncode == 2 else NorthbridgeError
+                    raise error("The server did not start; its reason is above.")
                 time.sleep(0.2)
             yield client
     finally:
