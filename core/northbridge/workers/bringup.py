@@ -1,8 +1,9 @@
 """Brings workers to readiness: plan, rehearse, settle, download, load, warm up."""
 
 import logging
+import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from northbridge.backend import Hardware, HostDevice
@@ -47,16 +48,20 @@ class Bringup:
         self._compiling = Deadline(config.compile_timeout, "--compile-timeout")
         self._compiles = False
 
-    def start(self) -> WorkerGroup:
+    def start(self, meanwhile: Callable[[Plan], None] | None) -> WorkerGroup:
         try:
-            unused = self._survey()
+            surveyors = self._survey()
             self.plan = self._make_plan()
             self._compiles = device_for(self.plan, self._registry).compiles
             logger.info("%s", summarize(self.plan))
             needs_weights = self._config.load_format != "dummy"
             if needs_weights:
                 self.plan.source.check_download()
-            group, measurements = self._rehearse(unused)
+            environment = self._environment()
+            group = surveyors if surveyors and not environment else self._launch(environment)
+            if meanwhile:
+                meanwhile(self.plan)
+            group, measurements = self._rehearse(group)
             self.plan = self._settle(measurements)
             if needs_weights:
                 self.plan.source.download()
@@ -70,7 +75,8 @@ class Bringup:
         try:
             while True:
                 try:
-                    group = self._connect(None)
+                    group = self._launch(self._environment())
+                    self._connect(group)
                     break
                 except Fault as fault:
                     other = self._plan_without(fault, "Restarting")
@@ -79,8 +85,6 @@ class Bringup:
             self._load(group)
         except Fault as fault:
             raise WorkerFailure(str(fault), fault.remedy) from None
-        except OSError as error:
-            raise WorkerFailure(f"A worker could not be started: {error}") from None
         return group
 
     def close(self) -> None:
@@ -92,14 +96,13 @@ class Bringup:
 
     def _survey(self) -> WorkerGroup | None:
         """On a cluster only the workers can see the cards, so they start before the plan."""
-        if isinstance(self._launcher, LocalLauncher):
-            self._launcher.start_early()
-        elif ray_cluster.joins_cluster():
-            group = self._launch({})
-            self._hardware = group.call("hardware", self._config, deadline=_STARTING)
-            self._machines = [worker.seat.address for worker in group.workers]
-            return group
-        return None
+        if isinstance(self._launcher, LocalLauncher) or not ray_cluster.joins_cluster():
+            return None
+        group = self._launch({})
+        self._introduce(group)
+        self._hardware = group.call("hardware", self._config, deadline=_STARTING)
+        self._machines = [worker.seat.address for worker in group.workers]
+        return group
 
     def _make_plan(self) -> Plan:
         return make_plan(
@@ -117,37 +120,46 @@ class Bringup:
             if self._group:
                 self._group.close()
             group = self._group = WorkerGroup(self._launcher.launch(environment))
-        plugins = [(p.name, p.module) for p in self._registry.plugins if not p.problem]
-        for rank, worker in enumerate(group.workers):
-            group.send(Call("start", (worker.seat, plugins)), _STARTING, [rank])
-        group.collect(range(len(group.workers)), _STARTING)
         return group
 
-    def _connect(self, unused: WorkerGroup | None) -> WorkerGroup:
+    def _environment(self) -> dict[str, str]:
         plan = self.plan
-        kinds = self._registry.communicators(plan.device)
-        environment = next((dict(k.environment) for k in kinds if k.name == plan.communicator), {})
-        group = unused if unused and not environment else self._launch(environment)
+        defaults = device_for(plan, self._registry).environment
+        kinds = [
+            k for k in self._registry.communicators(plan.device) if k.name == plan.communicator
+        ]
+        chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
+        return chosen | (dict(kinds[0].environment) if kinds else {})
+
+    def _introduce(self, group: WorkerGroup) -> None:
+        plugins = [(p.name, p.module) for p in self._registry.plugins if not p.problem]
+        seats = [worker.seat for worker in group.workers]
+        for seat in seats:
+            group.send(Call("start", (seat, plugins)), _STARTING, [seat.rank])
+        group.collect(range(len(seats)), _STARTING)
+
+    def _connect(self, group: WorkerGroup) -> None:
+        plan = self.plan
+        self._introduce(group)
         group.call("activate", plan, deadline=_STARTING)
         if plan.communicator:
             group.send(Call("host_store"), self._rehearsing, [0])
             (port,) = group.collect([0], self._rehearsing)
             seats = [worker.seat for worker in group.workers]
             group.call("connect", plan, seats, port, deadline=self._rehearsing)
-        return group
 
-    def _rehearse(self, unused: WorkerGroup | None) -> tuple[WorkerGroup, list[Measurement]]:
+    def _rehearse(self, group: WorkerGroup) -> tuple[WorkerGroup, list[Measurement]]:
         while True:
             try:
-                group = self._connect(unused)
+                self._connect(group)
                 group.call("rehearse", self.plan, deadline=self._rehearsal_deadline)
                 # Ranks may share memory, so all let go of theirs before any measures.
                 group.call("release", deadline=self._rehearsing)
                 return group, group.call("measure", deadline=self._rehearsing)
             except Fault as fault:
-                unused = None
                 self.plan = self._plan_without(fault, "Rehearsal")
                 logger.info("%s", summarize(self.plan))
+                group = self._launch(self._environment())
 
     def _rehearsal_deadline(self) -> Deadline:
         running = self._group.running if self._group else []

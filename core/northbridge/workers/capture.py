@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,10 @@ from northbridge.workers.synthetic import most_rows
 from northbridge.workers.watch import Watch
 
 
+_MOST_EXACT_ROWS = 64
+_USES_BEFORE_RECORDING = 3
+
+
 def bucket_sizes(limit: int) -> list[int]:
     """1, 2, 4, 8, 16, 24, 32, 48, 64, 96 and so on, ending at `limit`."""
     sizes = {2**exponent for exponent in range(limit.bit_length())}
@@ -35,7 +40,14 @@ class CapturedDecodes:
         self, plan: Plan, model: Model, device: Device, where: torch.device, watch: Watch | None
     ) -> None:
         self._model, self._device, self._watch = model, device, watch
+        card = plan.ranks[0].hardware
+        # On a CPU padded rows cost their full arithmetic, and a size met in passing is not worth
+        # the step that recording takes.
+        exact = card.uses_host_memory and not (card.emulated or device.compiles)
+        self._patience = _USES_BEFORE_RECORDING if exact and not watch else 0
         self.buckets = bucket_sizes(most_rows(plan))
+        if exact:
+            self.buckets = list(range(1, min(most_rows(plan), _MOST_EXACT_ROWS) + 1))
         rows, pools = self.buckets[-1], len(plan.pools)
         width = aligned(-(-plan.max_model_len // plan.page_size))
         words = (4 + pools) * aligned(2 * rows) + pools * rows * width
@@ -49,6 +61,7 @@ class CapturedDecodes:
             self.hidden = torch.zeros((rows, plan.hidden_size), dtype=dtype, device=where)
         self._outputs: list[Tensor] = []
         self._inputs: dict[int, StepInputs] = {}
+        self._uses: Counter[int] = Counter()
         self._replays: dict[int, Callable[[], None]] = {}
 
     def load(self, batch: Batch) -> StepInputs:
@@ -75,7 +88,15 @@ class CapturedDecodes:
         """Logits on the last stage and hidden states on the others, padded rows included."""
         rows = inputs.token_ids.shape[0]
         if rows not in self._replays:
-            self._replays[rows] = self._record(inputs, rows)
+            step = self._step(inputs, rows)
+            self._uses[rows] += 1
+            if self._uses[rows] <= self._patience:
+                step()
+                return self._outputs[0]
+            if not self._patience:
+                step()  # Running it again writes the same keys and values to the same slots.
+            with self._watched():
+                self._replays[rows] = self._device.capture(step)
         with self._watched():
             self._replays[rows]()
         return self._outputs[0]
@@ -108,7 +129,7 @@ class CapturedDecodes:
             attention=attention,
         )
 
-    def _record(self, inputs: StepInputs, rows: int) -> Callable[[], None]:
+    def _step(self, inputs: StepInputs, rows: int) -> Callable[[], None]:
         # The step does not refer to `self`, so dropping that frees the recordings at once.
         model, outputs, most = self._model, self._outputs, self.buckets[-1]
         received = None if self.hidden is None else self.hidden[:rows]
@@ -121,9 +142,7 @@ class CapturedDecodes:
                 outputs.append(result.new_empty((most, result.shape[1])))
             outputs[0][:rows].copy_(result)
 
-        step()  # Running it again writes the same keys and values to the same slots.
-        with self._watched():
-            return self._device.capture(step)
+        return step
 
 
 def _padded(array: NDArray[Any], rows: int, filler: int) -> NDArray[Any]:

@@ -1,11 +1,11 @@
 """Where workers run. This file has the interface and the launcher for one machine."""
 
-import os
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from northbridge.errors import NorthbridgeError
 from northbridge.workers.process import WorkerProcess
 
 LOOPBACK = "127.0.0.1"
@@ -53,22 +53,22 @@ class Launcher(Protocol):
 class LocalLauncher:
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
-        self._early: list[Worker] = []
-
-    def start_early(self) -> None:
-        """Lets workers import torch while the front plans, on cores that planning leaves idle."""
-        spare_cores = len(os.sched_getaffinity(0)) - 1
-        self._early = [self._start(rank, {}) for rank in range(min(self._ranks, spare_cores))]
 
     def launch(self, environment: Mapping[str, str]) -> list[Worker]:
-        if environment:
-            self.close()
-        workers, self._early = self._early, []
-        return workers + [self._start(r, environment) for r in range(len(workers), self._ranks)]
+        workers: list[Worker] = []
+        try:
+            for rank in range(self._ranks):
+                workers.append(self._start(rank, environment))
+        except OSError as error:
+            stop(workers)
+            raise NorthbridgeError(
+                f"Rank {len(workers)} could not be started: {error}",
+                "Check this user's limits on processes, open files and memory.",
+            ) from None
+        return workers
 
     def close(self) -> None:
-        workers, self._early = self._early, []
-        stop(workers)
+        pass
 
     def _start(self, rank: int, environment: Mapping[str, str]) -> Worker:
         ours, theirs = socket.socketpair()

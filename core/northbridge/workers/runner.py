@@ -38,7 +38,7 @@ class Runner:
         """Only the last stage's first rank samples, so that ranks cannot disagree on a token."""
         shared = self._resolve(batch)
         decoding = batch.decodes == len(batch.lengths) and batch.sampling.prompts is None
-        if self.captured and decoding:
+        if self.captured and decoding and batch.decodes <= self.captured.buckets[-1]:
             return self._replay(self.captured, batch, shared)
         inputs, sample_rows = self._upload(batch)
         if shared:
