@@ -1,11 +1,12 @@
 """What the engine sends to the workers for one step. Workers keep no state about requests."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from northbridge.workers.sampler import SamplingBatch
+from northbridge.workers.sampler_batch import SamplingBatch
 
 
 @dataclass
@@ -31,3 +32,18 @@ class Batch:
     sample_rows: NDArray[np.int64]
     """The tokens whose successors are sampled."""
     sampling: SamplingBatch
+
+    def resolve(self, previous: Sequence[int]) -> None:
+        """Replaces every placeholder, given the tokens that the batch before sampled."""
+        self.token_ids = _resolved(self.token_ids, previous)
+        if penalties := self.sampling.penalties:
+            penalties.latest = _resolved(penalties.latest, previous)
+
+
+def _resolved(ids: NDArray[np.int64], previous: Sequence[int]) -> NDArray[np.int64]:
+    places = (ids < 0).nonzero()[0]
+    if not len(places):
+        return ids
+    ids = ids.copy()
+    ids[places] = np.array(previous)[-1 - ids[places]]
+    return ids

@@ -1,16 +1,92 @@
-"""Turns hidden states into tokens and log-probabilities, batched on the device."""
+"""Turns logits into tokens and log-probabilities, batched on the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from northbridge.workers.sampler_batch import Masks, Penalties, SamplingBatch, Scores, StepResult
+from northbridge.workers.sampler_draw import Uploader, draw, most_likely
 
-@dataclass
-class SamplingBatch:
-    pass
+__all__ = ["SamplingBatch", "StepResult", "sample", "score_prompts"]
+
+_SCORED_ROWS = 32
 
 
-@dataclass
-class StepResult:
-    token_ids: list[int]
+def sample(logits: Tensor, sampling: SamplingBatch) -> StepResult:
+    """Picks a token for each row of [rows, vocabulary] logits, which it leaves unchanged."""
+    if not sampling.rows:
+        return StepResult([])
+    upload = Uploader(logits.device)
+    tokens = _choose(logits, sampling, upload)
+    if sampling.top_logprobs is None:
+        return StepResult(tokens.tolist())
+    chunks = zip(logits.split(_SCORED_ROWS), tokens.split(_SCORED_ROWS), strict=True)
+    table = torch.cat([_score(some, chosen, sampling.top_logprobs) for some, chosen in chunks])
+    scores = Scores(table.cpu().numpy())
+    return StepResult(scores.token_ids.tolist(), scores)
+
+
+def score_prompts(
+    hidden: Tensor, logits: Callable[[Tensor], Tensor], sampling: SamplingBatch
+) -> Scores | None:
+    """The step's `StepResult.prompt_scores`, a few rows of logits at a time."""
+    if (prompts := sampling.prompts) is None:
+        return None
+    upload = Uploader(hidden.device)
+    rows, targets = upload(prompts.rows), upload(prompts.targets)
+    chunks = zip(rows.split(_SCORED_ROWS), targets.split(_SCORED_ROWS), strict=True)
+    table = torch.cat([_score(logits(hidden[some]), ids, prompts.top) for some, ids in chunks])
+    return Scores(table.cpu().numpy())
+
+
+def adjusted_logits(logits: Tensor, sampling: SamplingBatch, upload: Uploader) -> Tensor:
+    """A float32 copy with the biases, then the penalties, then the masks."""
+    logits = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    if biases := sampling.biases:
+        logits.view(-1)[upload(biases.places)] += upload(biases.amounts)
+    if sampling.penalties:
+        _penalize(logits, sampling.penalties, upload)
+    if sampling.masks:
+        _mask(logits, sampling.masks, upload)
+    return logits
+
+
+def _choose(logits: Tensor, sampling: SamplingBatch, upload: Uploader) -> Tensor:
+    if sampling.draws or sampling.biases or sampling.penalties or sampling.masks:
+        logits = adjusted_logits(logits, sampling, upload)
+    return draw(logits, sampling.draws, upload) if sampling.draws else most_likely(logits)
+
+
+def _penalize(logits: Tensor, penalties: Penalties, upload: Uploader) -> None:
+    owners = np.repeat(np.arange(len(penalties.rows)), penalties.sizes)
+    tokens, counts = penalties.seen.T
+    again = (tokens == penalties.latest[owners]) & penalties.has_latest[owners]
+    novel = penalties.has_latest.copy()
+    novel[owners[again]] = False
+    owners = np.concatenate([owners, np.flatnonzero(novel)])
+    tokens = np.concatenate([tokens, penalties.latest[novel]])
+    counts = np.concatenate([counts + again, np.ones(novel.sum(), np.int32)])
+
+    owner, count = upload(owners), upload(counts)
+    repetition, frequency, presence = upload(penalties.strengths)[owner].unbind(1)
+    places = upload(penalties.rows[owners] * logits.shape[1] + tokens)
+    values = logits.view(-1)[places]
+    values = torch.where(values > 0, values / repetition, values * repetition)
+    logits.view(-1)[places] = values - frequency * count - presence * (count > 0)
+
+
+def _mask(logits: Tensor, masks: Masks, upload: Uploader) -> None:
+    rows, bit_values = upload(masks.rows), upload(1 << np.arange(8, dtype=np.uint8))
+    barred = (upload(masks.bits)[:, :, None] & bit_values).flatten(1)[:, : logits.shape[1]] == 0
+    logits[rows] = logits[rows].masked_fill_(barred, -torch.inf)
+
+
+def _score(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
+    """Rows of `Scores.table`."""
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    own = logprobs.gather(1, tokens[:, None])
+    rank = (logprobs > own).sum(-1, keepdim=True, dtype=torch.int32) + 1
+    best, best_ids = logprobs.topk(top)
+    return torch.cat([tokens[:, None].float(), own, rank.float(), best_ids.float(), best], 1)

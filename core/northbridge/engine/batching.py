@@ -1,0 +1,157 @@
+"""Turns the scheduler's decisions into the arrays that the workers run."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from northbridge.engine.cache import Cache
+from northbridge.engine.scheduler import Work
+from northbridge.engine.sequence import Sequence
+from northbridge.workers.batch import Batch
+from northbridge.workers.sampler_batch import (
+    Biases,
+    Draws,
+    Masks,
+    Penalties,
+    PromptScoring,
+    SamplingBatch,
+)
+
+
+@dataclass(slots=True)
+class Step:
+    """A batch, and whom its results are for."""
+
+    batch: Batch
+    sequences: list[Sequence]
+    sampled: list[Sequence]
+    scored: list[tuple[Sequence, range]]
+    """The positions whose logits score the next token of the prompt."""
+
+
+def build_step(work: Work, cache: Cache, vocab: int) -> Step:
+    """Also moves each sequence past the tokens that the step will compute."""
+    decodes, prefills = work
+    sequences = [*decodes, *prefills]
+    counts = [1] * len(decodes) + list(prefills.values())
+    rows, starts, prompt_lengths = np.array(
+        [
+            [s.row for s in sequences],
+            [s.computed for s in sequences],
+            [s.prompt_length for s in sequences],
+        ]
+    )
+    token_ids = np.array([_last_token(s) for s in decodes], np.int64)
+    query_starts = np.arange(len(sequences) + 1, dtype=np.int32)
+    positions, token_rows, lengths = starts, rows, starts + 1
+    sampled, sample_rows = decodes, np.arange(len(decodes))
+    if prefills:
+        chunks = [s.tokens(s.computed, s.computed + count) for s, count in prefills.items()]
+        token_ids = np.concatenate([token_ids, *chunks])
+        query_starts[1:] = np.cumsum(counts)
+        positions = np.arange(len(token_ids)) + np.repeat(starts - query_starts[:-1], counts)
+        token_rows, lengths = np.repeat(rows, counts), starts + counts
+        ending = lengths == [s.length for s in sequences]
+        sampled = [s for s, ends in zip(sequences, ending, strict=True) if ends]
+        sample_rows = query_starts[1:][ending].astype(np.int64) - 1
+
+    sampling = _sampling(sampled, vocab)
+    scored: list[tuple[Sequence, range]] = []
+    if any(s.request.prompt_scores for s in prefills):
+        sampling.prompts, scored = _prompt_scoring(prefills, len(decodes))
+    columns, offsets = np.divmod(positions, cache.page_size)
+    width = columns.max() + 1
+    batch = Batch(
+        token_ids=token_ids,
+        positions=positions,
+        query_starts=query_starts,
+        lengths=lengths.astype(np.int32),
+        decodes=len(decodes),
+        page_tables=[pool.table[rows, :width] for pool in cache.pools],
+        slots=[
+            pool.table[token_rows, columns].astype(np.int64) * cache.page_size + offsets
+            for pool in cache.pools
+        ],
+        prompt_lengths=prompt_lengths.astype(np.int32),
+        sample_rows=sample_rows,
+        sampling=sampling,
+    )
+    for sequence, count in zip(sequences, counts, strict=True):
+        sequence.computed += count
+    for row, sequence in enumerate(sampled):
+        sequence.length += 1
+        sequence.sampled_row = row
+    return Step(batch, sequences, sampled, scored)
+
+
+def _last_token(sequence: Sequence) -> int:
+    return sequence.last_token if sequence.length == sequence.known else -1 - sequence.sampled_row
+
+
+def _sampling(sequences: list[Sequence], vocab: int) -> SamplingBatch:
+    sampling = SamplingBatch(len(sequences))
+    if not all(s.rules.greedy for s in sequences):
+        temperature, top_k, top_p, min_p = np.array([s.rules.draw for s in sequences], np.float32).T
+        seeds = np.array([s.seed for s in sequences], np.uint64)
+        indices = np.array([s.length - s.prompt_length for s in sequences], np.uint64)
+        sampling.draws = Draws(temperature, top_k.astype(np.int64), top_p, min_p, seeds, indices)
+    if special := {row: s for row, s in enumerate(sequences) if not s.rules.plain}:
+        sampling.biases = _biases(special, vocab)
+        sampling.penalties = _penalties({r: s for r, s in special.items() if s.rules.penalties})
+        sampling.masks = _masks(special)
+        wanted = (s.rules.params.logprobs for s in special.values())
+        sampling.top_logprobs = max((top for top in wanted if top is not None), default=None)
+    return sampling
+
+
+def _biases(sequences: dict[int, Sequence], vocab: int) -> Biases | None:
+    places, amounts = [], []
+    for row, sequence in sequences.items():
+        rules = sequence.rules
+        early = sequence.length - sequence.prompt_length < rules.params.min_tokens
+        if bias := rules.bias_before_min_tokens if early else rules.bias:
+            places.append(bias[0] + row * vocab)
+            amounts.append(bias[1])
+    return Biases(np.concatenate(places), np.concatenate(amounts)) if places else None
+
+
+def _penalties(by_row: dict[int, Sequence]) -> Penalties | None:
+    if not by_row:
+        return None
+    sequences = by_row.values()
+    seen = [s.seen.entries for s in sequences]
+    return Penalties(
+        rows=np.array(list(by_row)),
+        strengths=np.array([s.rules.penalties for s in sequences], np.float32),
+        sizes=np.array([len(entries) for entries in seen]),
+        seen=np.concatenate(seen),
+        latest=np.array([_last_token(s) for s in sequences]),
+        has_latest=np.array([s.length > s.known for s in sequences]),
+    )
+
+
+def _masks(sequences: dict[int, Sequence]) -> Masks | None:
+    masks = {
+        row: mask
+        for row, s in sequences.items()
+        if (mask := s.constraint.mask() if s.rules.grammar else s.rules.allowed) is not None
+    }
+    return Masks(np.array(list(masks)), np.stack(list(masks.values()))) if masks else None
+
+
+def _prompt_scoring(
+    prefills: dict[Sequence, int], first_row: int
+) -> tuple[PromptScoring | None, list[tuple[Sequence, range]]]:
+    rows, targets, scored = [], [], []
+    for sequence, count in prefills.items():
+        start = max(sequence.computed, sequence.unscored.start)
+        end = min(sequence.computed + count, sequence.unscored.stop)
+        if start < end:
+            rows.append(np.arange(start, end) + (first_row - sequence.computed))
+            targets.append(sequence.tokens(start + 1, end + 1))
+            scored.append((sequence, range(start, end)))
+        first_row += count
+    if not scored:
+        return None, []
+    top = max(sequence.rules.params.prompt_logprobs or 0 for sequence, _ in scored)
+    return PromptScoring(np.concatenate(rows), np.concatenate(targets, dtype=np.int64), top), scored

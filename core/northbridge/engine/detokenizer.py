@@ -1,0 +1,55 @@
+"""Text from tokens as they come, never with half a character or the start of a stop string."""
+
+import codecs
+
+from northbridge.engine.params import SamplingParams
+from northbridge.engine.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+        self.stop_string: str | None = None
+        """The one that was met."""
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_tokens if params.skip_special_tokens else {}
+        self._visible = params.visible_special_tokens
+        self._stops = params.stop_strings
+        self._include_stop = params.include_stop_str_in_output
+        self._decoder = _Utf8Decoder("replace")
+        self._held = ""
+
+    def add(self, token: int, may_stop: bool = True) -> str:
+        """The text that this token makes final."""
+        if token in self._skipped and self._skipped[token] not in self._visible:
+            return ""
+        new = self._decoder.decode(self._tokenizer.token_bytes(token))
+        if not self._stops:
+            return new
+        text, old = self._held + new, len(self._held)
+        if may_stop and (match := self._first_stop(text, old)):
+            end, start = match
+            self.stop_string = text[start:end]
+            return text[: end if self._include_stop else start]
+        final = min(_start_of_partial_match(text, stop) for stop in self._stops)
+        self._held = text[final:]
+        return text[:final]
+
+    def flush(self) -> str:
+        """What was held back, once no more tokens will come."""
+        return "" if self.stop_string else self._held + self._decoder.decode(b"", final=True)
+
+    def _first_stop(self, text: str, old: int) -> tuple[int, int] | None:
+        """The end and start of the match that ends first, past the `old` characters."""
+        starts = ((stop, text.find(stop, max(0, old - len(stop) + 1))) for stop in self._stops)
+        matches = [(start + len(stop), start) for stop, start in starts if start >= 0]
+        return min(matches, default=None)
+
+
+def _start_of_partial_match(text: str, stop: str) -> int:
+    """Where the longest end of `text` that `stop` could continue begins."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

@@ -1,0 +1,178 @@
+"""The engine for scripts and notebooks, shaped like vLLM's `LLM`."""
+
+import itertools
+import logging
+import weakref
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple, Self
+
+from tqdm.auto import tqdm
+
+from northbridge.config import EngineConfig
+from northbridge.engine.chat import ChatTemplate
+from northbridge.engine.engine import Engine
+from northbridge.engine.params import SamplingParams
+from northbridge.engine.request import Request
+from northbridge.engine.results import RequestOutput, request_output
+from northbridge.engine.stream import Delta, EngineError, Stream
+from northbridge.errors import RequestError
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+_PROGRESS_SECONDS = 0.2
+
+
+class _Input(NamedTuple):
+    text: str | None
+    ids: Sequence[int]
+    cache_salt: str | None = None
+
+
+class LLM:
+    """A loaded model. Its keyword arguments are the engine's flags of `northbridge serve`."""
+
+    def __init__(self, model: str, **settings: Any) -> None:
+        _show_progress_messages()
+        self.engine = Engine(EngineConfig.from_kwargs(model=model, **settings))
+        self._request_ids = itertools.count()
+        self._close = weakref.finalize(self, self.engine.close)
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Completes each prompt: a text, a list of token ids, or {"prompt_token_ids": [...]}."""
+        many: Any = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        if many and isinstance(many[0], Integral):
+            many = [many]
+        return self._run([self._input(prompt) for prompt in many], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of a list of them."""
+        tokenizer = self.engine.require_tokenizer("messages")
+        template = ChatTemplate(tokenizer.hf, chat_template or self.engine.config.chat_template)
+        if not isinstance(messages, list | tuple) or not messages:
+            raise RequestError("messages must be a list of one or more messages.", "messages")
+        conversations: Any = messages if isinstance(messages[0], list | tuple) else [messages]
+        inputs = []
+        for conversation in conversations:
+            text = template.render(
+                conversation,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                **(chat_template_kwargs or {}),
+            )
+            inputs.append(_Input(text, tokenizer.encode(text, add_special_tokens=False)))
+        return self._run(inputs, sampling_params, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        return self.engine.require_tokenizer().hf
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self.engine.default_sampling)
+
+    def close(self) -> None:
+        """Ends the workers, as dropping the last reference or leaving Python also does."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _input(self, prompt: Any) -> _Input:
+        salt = None
+        if isinstance(prompt, Mapping):
+            if extra := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+                raise RequestError(f"A prompt with {min(extra)} is not supported.", "prompt")
+            salt = prompt.get("cache_salt")
+            prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+        if isinstance(prompt, str):
+            return _Input(prompt, self.engine.require_tokenizer().encode(prompt), salt)
+        if hasattr(prompt, "tolist"):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, Sequence):
+            raise RequestError("A prompt must be a text or a list of token ids.", "prompt")
+        return _Input(None, prompt, salt)
+
+    def _run(self, inputs: list[_Input], params: Params, use_tqdm: bool) -> list[RequestOutput]:
+        requests = self._prepare(inputs, params)
+        total = sum(request.rules.params.n for request in requests)
+        # Leaving the stream, by Ctrl-C too, aborts what is unfinished.
+        with self.engine.start(requests) as stream:
+            merged = _gather(stream, total, use_tqdm)
+        # A request that failed on its own is returned as such, so as not to lose the others.
+        if self.engine.fatal or not self._close.alive:
+            raise EngineError(self.engine.fatal or "The engine has shut down.")
+        deltas = (merged[index] for index in range(total))
+        return [
+            request_output(
+                str(next(self._request_ids)),
+                given.text,
+                request.prompt.tolist(),
+                list(itertools.islice(deltas, request.rules.params.n)),
+                self.engine.tokenizer,
+            )
+            for given, request in zip(inputs, requests, strict=True)
+        ]
+
+    def _prepare(self, inputs: list[_Input], params: Params) -> list[Request]:
+        if params is None:
+            params = self.get_default_sampling_params()
+        each = params if isinstance(params, Sequence) else [params] * len(inputs)
+        if len(each) != len(inputs) or not all(isinstance(p, SamplingParams) for p in each):
+            cause = f"Give one SamplingParams, or one for each of the {len(inputs)} prompts."
+            raise RequestError(cause, "sampling_params")
+        requests = []
+        # Neighbours with the same settings compile their grammar once.
+        pairs = zip(inputs, each, strict=True)
+        for (salt, shared), group in itertools.groupby(pairs, lambda p: (p[0].cache_salt, p[1])):
+            prompts = [given.ids for given, _ in group]
+            requests += self.engine.prepare(prompts, shared, cache_salt=salt, shorten=True)
+        return requests
+
+
+def _gather(stream: Stream, total: int, use_tqdm: bool) -> dict[int, Delta]:
+    merged: dict[int, Delta] = {}
+    tokens = 0
+    with tqdm(total=total, desc="Generating", unit="output", disable=not use_tqdm) as bar:
+        finished = not total
+        while not finished:
+            finished = stream.finished.wait(_PROGRESS_SECONDS)
+            deltas = stream.take()
+            tokens += sum(len(delta.token_ids) for delta in deltas)
+            for delta in deltas:
+                if (earlier := merged.setdefault(delta.index, delta)) is not delta:
+                    earlier.extend(delta)
+            if elapsed := use_tqdm and bar.format_dict["elapsed"]:
+                bar.set_postfix_str(f"{tokens / elapsed:.1f} tokens/s", refresh=False)
+                bar.update(sum(delta.finish_reason is not None for delta in deltas))
+                bar.refresh()
+    return merged
+
+
+def _show_progress_messages() -> None:
+    """Prints the plan and notices, unless the program has set up logging itself."""
+    logger = logging.getLogger("northbridge")
+    if not logger.hasHandlers():
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logger.level or logging.INFO)

@@ -1,0 +1,214 @@
+"""The engine's thread: schedules steps ahead of the workers, and delivers their results."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections import deque
+
+from northbridge.engine.batching import Step, build_step
+from northbridge.engine.choice import Choice
+from northbridge.engine.scheduler import Scheduler
+from northbridge.engine.sequence import Sequence
+from northbridge.engine.stats import Stats
+from northbridge.engine.stream import Delta, EngineError, Stream, TokenScore, wake
+from northbridge.errors import NorthbridgeError
+from northbridge.workers.executor import Executor, WorkerFailure
+from northbridge.workers.sampler_batch import Scores, StepResult
+
+logger = logging.getLogger(__name__)
+
+_RESTART_ATTEMPTS = 3
+_IDLE_CHECK_SECONDS = 0.1
+_CLOSED = "The engine has shut down."
+
+
+class QueueFull(NorthbridgeError):
+    """Too many requests are waiting. The same one may be sent again later."""
+
+
+class Loop:
+    """Other threads may call `add`, `abort` and `stop`, and read the public attributes."""
+
+    def __init__(self, executor: Executor) -> None:
+        self.stats = Stats()
+        self.scheduler = Scheduler(executor.plan, self.stats)
+        self.recovering_from: str | None = None
+        self.fatal: str | None = None
+        self._executor = executor
+        # With one stage, the second batch runs while the first one's result is being delivered.
+        self._depth = max(2, executor.plan.config.pipeline_parallel_size)
+        self._in_flight: deque[Step] = deque()
+        self._choices: dict[Sequence, Choice] = {}
+        self._streams: dict[Stream, set[Sequence]] = {}
+        self._sleepers: list[asyncio.Future[None]] = []
+
+        self._mail = threading.Condition()
+        self._arrivals: list[Choice] = []
+        self._aborts: list[Stream] = []
+        self._stopping = False
+
+    @property
+    def waiting(self) -> int:
+        return len(self._arrivals) + len(self.scheduler.waiting) + len(self.scheduler.suspects)
+
+    def add(self, choices: list[Choice], max_waiting: int | None) -> None:
+        with self._mail:
+            if self._stopping:
+                raise EngineError(self.fatal or _CLOSED)
+            # An empty queue takes anything, or a large request could never be served.
+            if max_waiting is not None and max(0, max_waiting - len(choices)) < self.waiting:
+                raise QueueFull(f"{self.waiting} requests are waiting already.", "Try again soon.")
+            self._arrivals += choices
+            self._mail.notify()
+
+    def abort(self, stream: Stream) -> None:
+        with self._mail:
+            self._aborts.append(stream)
+            self._mail.notify()
+
+    def stop(self) -> None:
+        with self._mail:
+            self._stopping = True
+            self._mail.notify()
+
+    def run(self) -> None:
+        try:
+            while not self._stopping:
+                self.turn()
+        except Exception as error:
+            if not self._stopping:
+                expected = isinstance(error, NorthbridgeError)
+                self.fatal = str(error) if expected else f"The engine failed: {error!r}"
+                logger.error("%s", self.fatal, exc_info=not expected)
+        finally:
+            self.stop()
+            self._read_mail()
+            for choice in list(self._choices.values()):
+                self._deliver(choice, choice.fail(self.fatal or _CLOSED))
+            self._wake_readers()
+            self._executor.close()
+
+    def turn(self) -> None:
+        """Keeps the workers supplied, then handles one result."""
+        self._read_mail()
+        while len(self._in_flight) < self._depth and any(work := self.scheduler.schedule()):
+            step = build_step(work, self.scheduler.cache, self._executor.plan.vocab_size)
+            self._in_flight.append(step)
+            self._executor.submit(step.batch)
+        # Only now, so that readers do not hold up the next batch by taking the interpreter.
+        self._wake_readers()
+        if not self._in_flight:
+            self._idle()
+            return
+        try:
+            result = self._executor.collect()
+        except WorkerFailure as failure:
+            self._recover(str(failure))
+        else:
+            self._accept(self._in_flight.popleft(), result)
+
+    def _idle(self) -> None:
+        with self._mail:
+            if not (self._arrivals or self._aborts or self._stopping):
+                self._mail.wait(_IDLE_CHECK_SECONDS)
+        if failure := self._executor.failure:
+            self._recover(failure)
+
+    def _read_mail(self) -> None:
+        with self._mail:
+            for choice in self._arrivals:
+                self._choices[choice.sequence] = choice
+                self._streams.setdefault(choice.stream, set()).add(choice.sequence)
+                self.scheduler.add(choice.sequence)
+            self._arrivals.clear()
+            aborts, self._aborts = self._aborts, []
+        for stream in aborts:
+            for sequence in list(self._streams.get(stream, ())):
+                choice = self._choices[sequence]
+                self._deliver(choice, choice.fail("The request was aborted."), "abort")
+
+    def _accept(self, step: Step, result: StepResult) -> None:
+        if result.prompt_scores:
+            _keep_prompt_scores(step, result.prompt_scores)
+        scores = _token_scores(result.scores) if result.scores else []
+        now = time.monotonic()
+        self.stats.iteration_tokens_total.observe(len(step.batch.token_ids))
+        for row, sequence in enumerate(step.sampled):
+            # It may have ended while this step was in flight.
+            if choice := self._choices.get(sequence):
+                top = sequence.rules.params.logprobs
+                score = None if top is None else _with_top(scores[row], top)
+                delta = choice.accept(result.token_ids[row], score)
+                choice.record_token(self.stats, now)
+                self._deliver(choice, delta)
+
+    def _deliver(self, choice: Choice, delta: Delta, counted_as: str | None = None) -> None:
+        if delta.finish_reason:
+            self.scheduler.remove(choice.sequence)
+            del self._choices[choice.sequence]
+            self._streams[choice.stream].remove(choice.sequence)
+            if not self._streams[choice.stream]:
+                del self._streams[choice.stream]
+            choice.record_end(self.stats, counted_as or delta.finish_reason)
+        if sleeper := choice.stream.put(delta):
+            self._sleepers.append(sleeper)
+
+    def _wake_readers(self) -> None:
+        if self._sleepers:
+            wake(self._sleepers)
+            self._sleepers = []
+
+    def _recover(self, cause: str) -> None:
+        """Restarts the workers. Sequences keep their tokens, and fill the cache again."""
+        if self._stopping:
+            return
+        self.recovering_from = cause
+        logger.error("%s\nRestarting the workers; requests in flight will carry on.", cause)
+        present = {sequence: None for step in self._in_flight for sequence in step.sequences}
+        self._in_flight.clear()
+        culprit = self.scheduler.recover(present)
+        if culprit and (choice := self._choices.get(culprit)):
+            logger.error("One request keeps bringing the workers down, so it is failed.")
+            problem = f"This request brought the workers down {culprit.crashes} times."
+            self._deliver(choice, choice.fail(f"{problem} The log has the cause."))
+            self._wake_readers()
+        self._restart()
+        self.stats.restarts += 1
+        self.recovering_from = None
+        logger.info("The workers are back.")
+
+    def _restart(self) -> None:
+        for attempt in range(1, _RESTART_ATTEMPTS + 1):
+            try:
+                return self._executor.restart()
+            except WorkerFailure as failure:
+                if self._stopping or attempt == _RESTART_ATTEMPTS:
+                    cause = f"The workers failed to restart {attempt} times in a row: {failure}"
+                    raise EngineError(cause) from None
+                logger.warning("Restart %d of %d failed.", attempt, _RESTART_ATTEMPTS)
+
+
+def _keep_prompt_scores(step: Step, table: Scores) -> None:
+    scores = iter(_token_scores(table))
+    for sequence, positions in step.scored:
+        kept, top = sequence.request.prompt_scores, sequence.rules.params.prompt_logprobs
+        assert kept is not None and top is not None
+        for position, score in zip(positions, scores, strict=False):
+            # Another choice of the same request may have got there first.
+            if position + 1 == len(kept):
+                kept.append(_with_top(score, top))
+
+
+def _token_scores(scores: Scores) -> list[TokenScore]:
+    columns = (scores.token_ids, scores.logprobs, scores.ranks, scores.top_ids, scores.top_logprobs)
+    return [
+        TokenScore(token, logprob, rank, list(zip(top_ids, top_logprobs, strict=True)))
+        for token, logprob, rank, top_ids, top_logprobs in zip(
+            *(column.tolist() for column in columns), strict=True
+        )
+    ]
+
+
+def _with_top(score: TokenScore, top: int) -> TokenScore:
+    return score if len(score.top) == top else score._replace(top=score.top[:top])

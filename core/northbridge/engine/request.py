@@ -1,0 +1,132 @@
+"""Requests checked against the model, with all that can be worked out before they are queued."""
+
+import hashlib
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from northbridge.engine.grammar import Constraint
+from northbridge.engine.params import SamplingParams
+from northbridge.engine.stream import TokenScore
+from northbridge.errors import RequestError
+from northbridge.planning.plan import Plan
+
+Bias = tuple[NDArray[np.int64], NDArray[np.float32]]
+
+_COLDEST = 1e-5
+_STRONGEST_BIAS = 1e6
+# Finite, so that a mask which allows only an end token still has something to pick.
+_BANNED = -1e30
+
+
+class Rules:
+    """SamplingParams, in the form that each step needs."""
+
+    def __init__(
+        self, params: SamplingParams, plan: Plan, end_tokens: Set[int], grammar: Constraint | None
+    ) -> None:
+        vocab = plan.vocab_size
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+            token_array(list(getattr(params, name) or ()), vocab, name)
+        most = vocab if plan.config.max_logprobs < 0 else min(vocab, plan.config.max_logprobs)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > most:
+                raise RequestError(f"{name} may be at most {most}; see --max-logprobs.", name)
+
+        self.params = params
+        self.grammar = grammar
+        self.stop_tokens = frozenset(params.stop_token_ids or ())
+        self.end_tokens = self.stop_tokens if params.ignore_eos else self.stop_tokens | end_tokens
+        self.greedy = params.temperature < _COLDEST or params.top_k == 1 or params.top_p == 0
+        top_k = params.top_k if 0 < params.top_k < vocab else 0
+        draw = (params.temperature, top_k, params.top_p, params.min_p)
+        self.draw = (0.0, 0, 1.0, 0.0) if self.greedy else draw
+        strengths = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
+        self.penalties = None if strengths == (1, 0, 0) else strengths
+
+        bias = {
+            token: min(max(amount, -_STRONGEST_BIAS), _STRONGEST_BIAS)
+            for token, amount in (params.logit_bias or {}).items()
+        }
+        self.bias = _bias_arrays(bias)
+        self.bias_before_min_tokens = _bias_arrays(bias | dict.fromkeys(self.end_tokens, _BANNED))
+        self.allowed: NDArray[np.uint8] | None = None
+        if params.allowed_token_ids:
+            flags = np.zeros(vocab, np.bool_)
+            flags[list(params.allowed_token_ids)] = True
+            self.allowed = np.packbits(flags, bitorder="little")
+        extras = (bias, self.penalties, grammar, params.allowed_token_ids, params.min_tokens)
+        self.plain = not any(extras) and params.logprobs is None
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """One prompt, which its `n` choices share."""
+
+    prompt: NDArray[np.int32]
+    rules: Rules
+    max_tokens: int
+    page_size: int
+    root: bytes
+    """What, besides the tokens, decides the contents of its pages."""
+    page_names: list[bytes]
+    prompt_scores: list[TokenScore | None] | None
+    """As far as they have been computed."""
+
+
+def make_request(prompt: Sequence[int], rules: Rules, plan: Plan, salt: str | None) -> Request:
+    """Checks the prompt. `max_tokens` is cut to what the context has room for."""
+    params, length = rules.params, len(prompt)
+    if not length:
+        raise RequestError("The prompt is empty; it needs at least one token.", "prompt")
+    room = plan.max_model_len - length
+    if room < (params.max_tokens != 0):
+        raise RequestError(
+            f"This model's maximum context length is {plan.max_model_len} tokens, and the prompt "
+            f"alone has {length}. Shorten it, or raise --max-model-len.",
+            "prompt",
+        )
+    tokens = token_array(prompt, plan.vocab_size, "prompt")
+    # Longrope rotates every key differently once the prompt is past its threshold.
+    long = plan.long_prompt_threshold is not None and length > plan.long_prompt_threshold
+    root = hashlib.sha256(ascii((long, salt)).encode()).digest()
+    sharing = plan.config.enable_prefix_caching
+    return Request(
+        prompt=tokens,
+        rules=rules,
+        max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
+        page_size=plan.page_size,
+        root=root,
+        page_names=list(name_pages(root, tokens, plan.page_size)) if sharing else [],
+        prompt_scores=None if params.prompt_logprobs is None else [None],
+    )
+
+
+def name_pages(name: bytes, tokens: NDArray[np.int32], page_size: int) -> Iterable[bytes]:
+    """Names each full page after the one called `name`, by all the tokens up to its end."""
+    data, step = tokens.tobytes(), page_size * tokens.itemsize
+    for end in range(step, len(data) + 1, step):
+        name = hashlib.sha256(name + data[end - step : end]).digest()
+        yield name
+
+
+def token_array(ids: Sequence[Any], vocab: int, field: str) -> NDArray[np.int32]:
+    error = RequestError(f"{field} must hold only token ids from 0 to {vocab - 1}.", field)
+    try:
+        array = np.array(ids)
+    except (ValueError, OverflowError):
+        raise error from None
+    if array.ndim != 1:
+        raise error
+    if len(array) and (array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= vocab):
+        raise error
+    return array.astype(np.int32)
+
+
+def _bias_arrays(bias: dict[int, float]) -> Bias | None:
+    if not bias:
+        return None
+    return np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)

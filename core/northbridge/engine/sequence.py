@@ -1,0 +1,113 @@
+"""One choice of one request, from the queue to its last token."""
+
+import time
+
+import numpy as np
+from numpy.typing import NDArray
+
+from northbridge.engine.grammar import Constraint
+from northbridge.engine.request import Request, name_pages
+
+
+class Sequence:
+    def __init__(self, request: Request, seed: int) -> None:
+        self.request = request
+        self.rules = request.rules
+        self.seed = seed
+        self.prompt_length = len(request.prompt)
+        self.max_length = self.prompt_length + max(1, request.max_tokens)
+        self.output: list[int] = []
+        self.last_token = int(request.prompt[-1])
+        self.known = self.prompt_length
+        """The tokens whose ids the engine has."""
+        self.length = self.known
+        """Those, and the ones that batches in flight are sampling."""
+        self.computed = 0
+        """The tokens that are in the cache, or will be once the batches in flight have run."""
+        self.sampled_row = 0
+        """Its place among the tokens of the last batch that sampled for it."""
+
+        self.row = 0
+        """In the page tables, while it runs."""
+        self.room = 0
+        """The cache needs no attention while `computed` is below this."""
+        self.published = 0
+        """How many of its pages the prefix cache has been told of."""
+        self.names: list[bytes] = []
+
+        self.crashes = 0
+        """Worker failures that it was present at, in quick succession."""
+        self.known_at_crash = 0
+        self.cached_tokens = 0
+        self.arrived_at = time.monotonic()
+        self.admitted_at = 0.0
+        self._constraint: Constraint | None = None
+        self._seen: SeenTokens | None = None
+
+    def append(self, token: int) -> None:
+        self.output.append(token)
+        self.last_token = token
+        self.known += 1
+        if self._seen:
+            self._seen.count(token)
+
+    def tokens(self, start: int, end: int) -> NDArray[np.int32]:
+        prompt = self.request.prompt[start:end]
+        if end <= self.prompt_length:
+            return prompt
+        output = self.output[max(0, start - self.prompt_length) : end - self.prompt_length]
+        return np.concatenate([prompt, np.array(output, np.int32)])
+
+    def page_names(self, end: int, start: int = 0) -> list[bytes]:
+        names, size = self.names, self.request.page_size
+        if not names:
+            names += self.request.page_names
+        if len(names) < end:
+            tokens = self.tokens(len(names) * size, end * size)
+            names += name_pages(names[-1] if names else self.request.root, tokens, size)
+        return names[start:end]
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits the prompt's log-probabilities still need."""
+        scores = self.request.prompt_scores
+        return range(0) if scores is None else range(len(scores) - 1, self.prompt_length - 1)
+
+    @property
+    def skippable(self) -> int:
+        """How many tokens may come from the prefix cache, which holds no logits."""
+        return self.unscored.start if self.unscored else self.known - 1
+
+    @property
+    def constraint(self) -> Constraint:
+        if self._constraint is None:
+            assert self.rules.grammar
+            self._constraint = self.rules.grammar.copy()
+        return self._constraint
+
+    @property
+    def seen(self) -> "SeenTokens":
+        if self._seen is None:
+            self._seen = SeenTokens(self.request.prompt)
+            for token in self.output:
+                self._seen.count(token)
+        return self._seen
+
+
+class SeenTokens:
+    """Each distinct token of a sequence, with how often its output has it, for the penalties."""
+
+    def __init__(self, prompt: NDArray[np.int32]) -> None:
+        distinct = np.unique(prompt)
+        self._places = {token: place for place, token in enumerate(distinct.tolist())}
+        self._table = np.stack([distinct, np.zeros_like(distinct)], 1)
+
+    @property
+    def entries(self) -> NDArray[np.int32]:
+        return self._table[: len(self._places)]
+
+    def count(self, token: int) -> None:
+        place = self._places.setdefault(token, len(self._places))
+        if place == len(self._table):
+            self._table = np.concatenate([self._table, np.zeros_like(self._table)])
+        self._table[place] = token, self._table[place, 1] + 1

@@ -1,0 +1,62 @@
+"""What the engine counts. Everything but the gauges only ever grows."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0)
+_SECONDS_BOUNDS = (*_SECONDS, 7.5, 10.0, 20.0, 40.0, 80.0, 160.0, 640.0, 2560.0)
+_TOKEN_BOUNDS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+
+
+class Histogram:
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        """Not cumulative: the values up to each bound and above the one before, then the rest."""
+        self.total = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
+
+
+def _seconds() -> Histogram:
+    return Histogram(_SECONDS_BOUNDS)
+
+
+def _tokens() -> Histogram:
+    return Histogram(_TOKEN_BOUNDS)
+
+
+@dataclass
+class Stats:
+    """Each of a request's `n` choices counts as a request. Histograms have vLLM's names."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0
+    """The share of the fullest pool's pages that requests hold, from 0 to 1."""
+
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    prefix_cache_queries: int = 0
+    prefix_cache_hits: int = 0
+    """Both in tokens."""
+    preemptions: int = 0
+    restarts: int = 0
+    finished: dict[str, int] = field(
+        default_factory=lambda: dict.fromkeys(("stop", "length", "abort", "error"), 0)
+    )
+
+    time_to_first_token_seconds: Histogram = field(default_factory=_seconds)
+    inter_token_latency_seconds: Histogram = field(default_factory=_seconds)
+    e2e_request_latency_seconds: Histogram = field(default_factory=_seconds)
+    request_queue_time_seconds: Histogram = field(default_factory=_seconds)
+    request_inference_time_seconds: Histogram = field(default_factory=_seconds)
+    request_prefill_time_seconds: Histogram = field(default_factory=_seconds)
+    request_decode_time_seconds: Histogram = field(default_factory=_seconds)
+    request_time_per_output_token_seconds: Histogram = field(default_factory=_seconds)
+    request_prompt_tokens: Histogram = field(default_factory=_tokens)
+    request_generation_tokens: Histogram = field(default_factory=_tokens)
+    iteration_tokens_total: Histogram = field(default_factory=_tokens)

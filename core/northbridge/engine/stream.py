@@ -1,0 +1,142 @@
+"""How output gets from the engine's thread to a reader."""
+
+import asyncio
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
+
+from northbridge.errors import NorthbridgeError
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class EngineError(NorthbridgeError):
+    """The engine could not finish a valid request."""
+
+
+class TokenScore(NamedTuple):
+    """A token's log-probability, before any bias, penalty or temperature. It may be -inf."""
+
+    token_id: int
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]
+    """The likeliest tokens in its place and their log-probabilities, best first."""
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one choice has gained since it was last read."""
+
+    index: int
+    """The prompt's index times n, plus the choice's."""
+    text: str
+    """It lags behind the tokens while it may be part of a character or of a stop string."""
+    token_ids: list[int]
+    logprobs: list[TokenScore] | None = None
+    prompt_logprobs: list[TokenScore | None] | None = None
+    """On a choice's first delta, if asked for. The prompt's first token has None."""
+    cached_tokens: int = 0
+    """How many of the prompt's tokens came from the prefix cache."""
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    """The stop string or stop token id that was met; with "error", what went wrong."""
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.token_ids += later.token_ids
+        if self.logprobs is not None and later.logprobs:
+            self.logprobs += later.logprobs
+        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+
+
+class Stream:
+    """The deltas of some prompts' choices, for one reader, who closes it or leaves a `with`.
+
+    Unread deltas of a choice merge into one, so the engine never waits for a slow reader and
+    holds no more for it than the answer itself. Iterating raises EngineError if a choice fails.
+    """
+
+    def __init__(self, choices: int, abort: Callable[["Stream"], None]) -> None:
+        self.finished = threading.Event()
+        """Set once every choice's last delta is in."""
+        self._unfinished = choices
+        self._abort = abort
+        self._lock = threading.Lock()
+        self._unread: dict[int, Delta] = {}
+        self._taken: deque[Delta] = deque()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def put(self, delta: Delta) -> "asyncio.Future[None] | None":
+        """Adds a delta. If the reader is asleep, returns the future to `wake`."""
+        with self._lock:
+            if (unread := self._unread.setdefault(delta.index, delta)) is not delta:
+                unread.extend(delta)
+            if delta.finish_reason:
+                self._unfinished -= 1
+                if not self._unfinished:
+                    self.finished.set()
+            waiter, self._waiter = self._waiter, None
+        return waiter
+
+    def take(self) -> list[Delta]:
+        """The unread deltas, without waiting."""
+        with self._lock:
+            unread, self._unread = self._unread, {}
+        return list(unread.values())
+
+    def close(self) -> None:
+        """Aborts whatever is unfinished, which frees its pages."""
+        if not self.finished.is_set():
+            self._abort(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        while not self._taken:
+            with self._lock:
+                if self._unread:
+                    self._taken.extend(self._unread.values())
+                    self._unread.clear()
+                    break
+                if not self._unfinished:
+                    raise StopAsyncIteration
+                waiter = self._waiter = asyncio.get_running_loop().create_future()
+            await waiter
+        delta = self._taken.popleft()
+        if delta.finish_reason != "error":
+            return delta
+        error = str(delta.stop_reason)
+        if not delta.token_ids:
+            self.close()
+            raise EngineError(error)
+        # What came before the failure is read first.
+        self._taken.appendleft(Delta(delta.index, "", [], finish_reason="error", stop_reason=error))
+        delta.finish_reason = delta.stop_reason = None
+        return delta
+
+
+def wake(waiters: Iterable["asyncio.Future[None]"]) -> None:
+    """Wakes readers from another thread, with one call into each event loop."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+    for waiter in waiters:
+        by_loop.setdefault(waiter.get_loop(), []).append(waiter)
+    for loop, sleeping in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # The loop has closed, and its readers with it.
+            loop.call_soon_threadsafe(_resolve, sleeping)
+
+
+def _resolve(waiters: list["asyncio.Future[None]"]) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(None)

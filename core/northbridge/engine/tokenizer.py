@@ -1,0 +1,113 @@
+"""transformers' tokenizer, safe to share between threads, with the bytes of each token."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from northbridge.checkpoint.source import ModelSource
+from northbridge.config import EngineConfig
+from northbridge.errors import NorthbridgeError, RequestError
+
+_VOCABULARY_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level BPE writes a printable byte as itself, and the others as code points from 256 up.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, hf: Any) -> None:
+        self.hf = hf
+        self.size: int = len(hf)
+        self.special_tokens: dict[int, str] = {
+            **{i: token.content for i, token in hf.added_tokens_decoder.items() if token.special},
+            **dict(zip(hf.all_special_ids, hf.all_special_tokens, strict=False)),
+        }
+        self._backend = getattr(hf, "backend_tokenizer", None)
+        if self._backend is not None:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        self._bytes: dict[int, bytes] = {}
+        # Decoders drop the leading space of a text's first token, so each is decoded after this.
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self._anchor_length = len(self.decode(self._anchor))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError(
+                "The text has a lone surrogate, so is not Unicode.", "prompt"
+            ) from None
+        if self._backend is None:
+            return self.hf.encode(text, add_special_tokens=add_special_tokens)
+        # Only the batch calls release the interpreter.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        """Ids that the model has but the tokenizer lacks have no text."""
+        if self._backend is not None:
+            return self._backend.decode_batch([list(ids)], skip_special_tokens)[0]
+        known = [token for token in ids if token < self.size]
+        return self.hf.decode(known, skip_special_tokens, clean_up_tokenization_spaces=False)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text. It may be part of a character."""
+        if (data := self._bytes.get(token)) is None:
+            data = self._bytes[token] = self._find_bytes(token)
+        return data
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="replace")
+
+    def to_json(self) -> str:
+        if self._backend is None:
+            raise ValueError("it has no tokenizer.json")
+        return self._backend.to_str()
+
+    def _find_bytes(self, token: int) -> bytes:
+        ids = [*self._anchor, token]
+        # The single call keeps the interpreter, which the engine's thread would wait to get back.
+        text = self._backend.decode(ids, False) if self._backend is not None else self.decode(ids)
+        text = text[self._anchor_length :]
+        if "\ufffd" in text:
+            piece = self.hf.convert_ids_to_tokens(token)
+            if isinstance(piece, bytes):
+                return piece
+            if match := _BYTE_TOKEN.fullmatch(piece):
+                return bytes.fromhex(match[1])
+            if all(character in _BYTE_OF for character in piece):
+                return bytes(_BYTE_OF[character] for character in piece)
+        return text.encode()
+
+
+def load_tokenizer(source: ModelSource, config: EngineConfig) -> Tokenizer | None:
+    """None for random weights with no tokenizer, which can still serve token ids."""
+    folder = source.tokenizer_folder()
+    name = config.tokenizer or config.model
+    remedy = "Get its tokenizer files again, or pass --tokenizer with a model that has the same."
+    if not any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
+        if config.load_format == "dummy" and config.tokenizer is None:
+            return None
+        raise NorthbridgeError(f"{name} has no tokenizer.", remedy)
+    try:
+        tokenizer = Tokenizer(_from_pretrained(folder, config.trust_remote_code))
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            cause = f"The tokenizer of {name} is Python code from its repository."
+            raise NorthbridgeError(cause, "If you trust it, pass --trust-remote-code.") from None
+        detail = "".join(str(error).strip().splitlines()[:1])
+        raise NorthbridgeError(f"The tokenizer of {name} did not load: {detail}", remedy) from None
+    # With its vocabulary missing, transformers makes a tokenizer of only the special tokens.
+    if tokenizer.size <= len(tokenizer.hf.added_tokens_decoder) + 1:
+        raise NorthbridgeError(f"The tokenizer of {name} has no vocabulary.", remedy)
+    return tokenizer
+
+
+def _from_pretrained(folder: Path, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)

@@ -1,0 +1,148 @@
+"""What the sampler is asked and what it answers, as host arrays."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass
+class Draws:
+    """How each sampled row picks its token. Every array is [rows]."""
+
+    temperature: NDArray[np.float32]
+    """0 is greedy."""
+    top_k: NDArray[np.int64]
+    """0 keeps every token."""
+    top_p: NDArray[np.float32]
+    min_p: NDArray[np.float32]
+    seeds: NDArray[np.uint64]
+    indices: NDArray[np.uint64]
+    """Which of its request's output tokens this is. With the seed, it decides the draw."""
+
+
+@dataclass
+class Biases:
+    """Amounts to add to single logits."""
+
+    places: NDArray[np.int64]
+    """row * vocabulary + token, each at most once."""
+    amounts: NDArray[np.float32]
+
+
+@dataclass
+class Penalties:
+    """The tokens that the penalized rows have seen."""
+
+    rows: NDArray[np.int64]
+    strengths: NDArray[np.float32]
+    """[rows, 3]: repetition, frequency and presence."""
+    sizes: NDArray[np.int64]
+    """[rows]: how many entries of `seen` belong to each."""
+    seen: NDArray[np.int32]
+    """[entries, 2]: a token, once for its row, and how often it is in the output."""
+    latest: NDArray[np.int64]
+    """[rows]: an output token that `seen` does not count yet, or a placeholder for it."""
+    has_latest: NDArray[np.bool_]
+
+
+@dataclass
+class Masks:
+    """The only tokens that some rows may pick."""
+
+    rows: NDArray[np.int64]
+    bits: NDArray[np.uint8]
+    """[rows, vocabulary / 8 rounded up], lowest bit first."""
+
+
+@dataclass
+class PromptScoring:
+    rows: NDArray[np.int64]
+    """Rows of the step's hidden states."""
+    targets: NDArray[np.int64]
+    """The prompt token that follows each."""
+    top: int
+
+
+@dataclass
+class SamplingBatch:
+    """Whatever is None costs nothing; with nothing else, every row is greedy."""
+
+    rows: int
+    draws: Draws | None = None
+    biases: Biases | None = None
+    penalties: Penalties | None = None
+    masks: Masks | None = None
+    top_logprobs: int | None = None
+    """Score each row's token, and this many of its likeliest."""
+    prompts: PromptScoring | None = None
+
+    @classmethod
+    def greedy(cls, rows: int) -> "SamplingBatch":
+        return cls(rows)
+
+    @classmethod
+    def worst_case(cls, rows: int, vocab: int, tokens: int = 0) -> "SamplingBatch":
+        """Uses everything that takes memory, and scores the step's first `tokens` as prompts."""
+        every, ones = np.arange(rows), np.ones(rows, np.float32)
+        counters, top = every.astype(np.uint64), min(20, vocab)
+        scored = np.arange(tokens)
+        return cls(
+            rows,
+            # So hot that the nucleus is nearly the whole vocabulary, which forces the full sort.
+            Draws(ones * 100, every * 0, ones * 0.99, ones * 0, counters, counters),
+            Biases(every * vocab, ones),
+            Penalties(
+                rows=every,
+                strengths=np.full((rows, 3), 1.5, np.float32),
+                sizes=np.ones(rows, np.int64),
+                seen=np.zeros((rows, 2), np.int32),
+                latest=every * 0,
+                has_latest=np.ones(rows, np.bool_),
+            ),
+            Masks(every, np.full((rows, -(-vocab // 8)), 255, np.uint8)),
+            top,
+            PromptScoring(scored, scored * 0, top) if tokens else None,
+        )
+
+
+@dataclass
+class Scores:
+    """The model's own log-probabilities, before any bias, penalty or temperature."""
+
+    table: NDArray[np.float32]
+    """A row for each token: its id, log-probability and rank, then the ids of the likeliest
+    tokens, then their log-probabilities. float32 holds every id below 2**24 exactly."""
+
+    @property
+    def top(self) -> int:
+        return (self.table.shape[1] - 3) // 2
+
+    @property
+    def token_ids(self) -> NDArray[np.int64]:
+        return self.table[:, 0].astype(np.int64)
+
+    @property
+    def logprobs(self) -> NDArray[np.float32]:
+        return self.table[:, 1]
+
+    @property
+    def ranks(self) -> NDArray[np.int64]:
+        return self.table[:, 2].astype(np.int64)
+
+    @property
+    def top_ids(self) -> NDArray[np.int64]:
+        return self.table[:, 3 : 3 + self.top].astype(np.int64)
+
+    @property
+    def top_logprobs(self) -> NDArray[np.float32]:
+        return self.table[:, 3 + self.top :]
+
+
+@dataclass
+class StepResult:
+    token_ids: list[int]
+    """One for each sampled row."""
+    scores: Scores | None = None
+    prompt_scores: Scores | None = None
+    """What `score_prompts` gave."""

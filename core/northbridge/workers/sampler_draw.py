@@ -1,0 +1,125 @@
+"""Temperature, top-k, top-p and min-p, and the random draw itself."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import pad
+
+from northbridge.workers.sampler_batch import Draws
+
+SORTED_ROWS = 16
+"""How many rows are sorted in full at once."""
+_CANDIDATES = 512
+_BRANCHES = 64
+
+
+class Uploader:
+    """Copies arrays to the device without waiting for it, keeping them alive meanwhile."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._sources: list[Tensor] = []
+
+    def __call__(self, array: NDArray[Any]) -> Tensor:
+        self._sources.append(torch.from_numpy(np.require(array, requirements="CW")))
+        return self._sources[-1].to(self._device, non_blocking=True)
+
+
+def most_likely(logits: Tensor) -> Tensor:
+    """Each row's argmax."""
+    return logits.argmax(-1)
+
+
+def draw(logits: Tensor, draws: Draws, upload: Uploader) -> Tensor:
+    """Picks a token for each row of float32 logits, which it overwrites."""
+    greedy = draws.temperature == 0
+    best = most_likely(logits) if greedy.any() else None
+    tokens = _pick(token_weights(logits, draws, upload), draws, upload)
+    return tokens if best is None else torch.where(upload(greedy), best, tokens)
+
+
+def token_weights(logits: Tensor, draws: Draws, upload: Uploader) -> Tensor:
+    """Turns logits in place into unnormalized probabilities, 0 for tokens that are filtered out."""
+    temperature = np.where(draws.temperature == 0, np.float32(1), draws.temperature)
+    settings = upload(np.stack([temperature, draws.top_p, draws.min_p])[:, :, None])
+    weights = logits.sub_(logits.amax(-1, keepdim=True)).div_(settings[0]).exp_()
+    # The likeliest token now weighs 1, so each of the three filters is a lowest weight to keep.
+    floor = settings[2]
+    if draws.top_k.any() or (draws.top_p < 1).any():
+        floor = torch.maximum(floor, _top_floor(weights, draws, settings[1], upload))
+    elif not draws.min_p.any():
+        return weights
+    return weights.masked_fill_(weights < floor, 0)
+
+
+def _top_floor(weights: Tensor, draws: Draws, top_p: Tensor, upload: Uploader) -> Tensor:
+    """The lowest weight that top-k and then top-p keep. Tokens that tie with it are kept too."""
+    vocab = weights.shape[1]
+    top_k = upload(np.minimum(draws.top_k, vocab)[:, None])
+    # Without a small k, only the weights themselves can tell whether the candidates are enough.
+    unsure = (draws.top_k > _CANDIDATES) | ((draws.top_k == 0) & (draws.top_p < 1))
+    count = min(vocab, _CANDIDATES if unsure.any() else int(draws.top_k.max()))
+    floor, settled = _floor_among(weights, weights.topk(count).values, top_k, top_p)
+    if unsure.any() and count < vocab:
+        unsettled = np.flatnonzero(unsure & ~settled.cpu().numpy()[:, 0])
+        for start in range(0, len(unsettled), SORTED_ROWS):
+            rows = upload(unsettled[start : start + SORTED_ROWS])
+            some = weights[rows]
+            ordered = some.sort(descending=True).values
+            floor[rows] = _floor_among(some, ordered, top_k[rows], top_p[rows])[0]
+    return floor
+
+
+def _floor_among(
+    weights: Tensor, heaviest: Tensor, top_k: Tensor, top_p: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The floor as far as the sorted `heaviest` weights show it, and whether they do show it."""
+    last = heaviest.shape[1] - 1
+    k_floor = heaviest.gather(1, (top_k - 1).clamp(0, last)) * (top_k > 0)
+    total = torch.where(weights >= k_floor, weights, 0).sum(-1, keepdim=True)
+    short = (heaviest.cumsum(-1) < top_p * total).sum(-1, keepdim=True)
+    p_floor = heaviest.gather(1, short.clamp(max=last)) * (top_p < 1)
+    return torch.maximum(k_floor, p_floor), (top_k == 0) & (short <= last)
+
+
+def _pick(weights: Tensor, draws: Draws, upload: Uploader) -> Tensor:
+    """Walks down a tree over the vocabulary, holding a race among each node's branches.
+
+    A branch of weight w finishes at time exponential / w, so it wins in proportion to w. Unlike
+    a search of the cumulative sum, rounding in the logits seldom changes a race's winner; unlike
+    one race among all tokens, it takes only a few random numbers.
+    """
+    rows, vocab = weights.shape
+    levels: list[Tensor] = []
+    while not levels or weights.shape[1] > 1:
+        if spare := -weights.shape[1] % _BRANCHES:
+            weights = pad(weights, (0, spare))
+        levels.append(weights.view(rows, -1, _BRANCHES))
+        weights = levels[-1].sum(-1)
+    times = upload(_exponentials(draws, len(levels) * _BRANCHES)).view(rows, -1, _BRANCHES)
+    node = (levels.pop()[:, 0] / times[:, -1]).argmax(-1)
+    while levels:
+        # The clamps matter only if the logits were NaN, when any token will do.
+        level = levels.pop()
+        index = node.clamp(max=level.shape[1] - 1).view(rows, 1, 1).expand(rows, 1, _BRANCHES)
+        winner = (level.gather(1, index)[:, 0] / times[:, len(levels)]).argmax(-1)
+        node = winner.add_(node, alpha=_BRANCHES)
+    return node.clamp_(max=vocab - 1)
+
+
+def _exponentials(draws: Draws, count: int) -> NDArray[np.float32]:
+    """[rows, count] positive variates that depend on each row's seed and index alone."""
+    keys = _scramble(_scramble(draws.seeds) + draws.indices)
+    bits = _scramble(keys[:, None] + np.arange(count, dtype=np.uint64)) >> np.uint64(12)
+    return (-np.log((bits + 0.5) * 2.0**-52)).astype(np.float32)
+
+
+def _scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Output number x of the SplitMix64 generator."""
+    x = (x + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -1,0 +1,195 @@
+"""Workers with a toy model whose logits depend on every cache slot that a query may see.
+
+A page that is shared wrongly, given back too early or never filled changes the output, which
+`expected` works out with no pages, batches or scheduler.
+"""
+
+import pickle
+from collections import Counter, deque
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from northbridge.config import EngineConfig
+from northbridge.engine.defaults import Defaults
+from northbridge.engine.engine import Engine
+from northbridge.planning.plan import PagePool
+from northbridge.workers.executor import WorkerFailure
+from northbridge.workers.sampler import sample, score_prompts
+from northbridge.workers.sampler_batch import Draws, SamplingBatch
+
+END = 2
+
+
+def toy_plan(pools=((None, 200),), *, stages=1, prefix_caching=True, seed=None, **sizes):
+    """The fields of a Plan that the engine reads. A pool is a window and its usable pages."""
+    config = EngineConfig(
+        model="toy", pipeline_parallel_size=stages, enable_prefix_caching=prefix_caching, seed=seed
+    )
+    fields = {"vocab_size": 24, "max_model_len": 96, "page_size": 4, "long_prompt_threshold": None}
+    fields |= {"max_num_seqs": 8, "max_num_batched_tokens": 32} | sizes
+    pools = tuple(PagePool(window, pages + 1) for window, pages in pools)
+    return SimpleNamespace(config=config, pools=pools, **fields)
+
+
+def toy_logits(plan, states):
+    rows = [np.random.default_rng(int(state)).normal(0, 2, plan.vocab_size) for state in states]
+    return torch.tensor(np.array(rows), dtype=torch.float32).reshape(-1, plan.vocab_size)
+
+
+def _state(plan, token, position, prompt_length, read):
+    """`read(pool, position)` gives an earlier token's state."""
+    threshold = plan.long_prompt_threshold
+    seen = [
+        read(index, earlier)
+        for index, pool in enumerate(plan.pools)
+        for earlier in range(max(0, position - (pool.window or 10**9) + 1), position)
+    ]
+    return hash((token, position, bool(threshold and prompt_length > threshold), *seen)) % 2**62
+
+
+class SimulatedWorkers:
+    """An Executor. It runs a batch only when it is collected, and from a copy, as workers do."""
+
+    def __init__(self, plan):
+        self.plan = plan
+        self.failure = None
+        self.crashes_on = lambda batch: False
+        self.failing_restarts = 0
+        self.restarts = 0
+        self.batches = []
+        self.placeholders = 0
+        self.deepest = 0
+        self.closed = False
+        self._forget()
+
+    def _forget(self):
+        self._queue = deque()
+        self._slots = [{} for _ in self.plan.pools]
+        self._previous = []
+
+    def submit(self, batch):
+        self._queue.append(pickle.dumps(batch))
+        self.deepest = max(self.deepest, len(self._queue))
+
+    def collect(self):
+        batch = pickle.loads(self._queue.popleft())
+        self.placeholders += int((batch.token_ids < 0).sum())
+        batch.resolve(self._previous)
+        self._check(batch)
+        if self.failure or self.crashes_on(batch):
+            self.failure = self.failure or "Rank 0 was killed."
+            raise WorkerFailure(self.failure)
+        self.batches.append(batch)
+        hidden = torch.tensor(self._forward(batch))
+        result = sample(toy_logits(self.plan, hidden[batch.sample_rows]), batch.sampling)
+        result.prompt_scores = score_prompts(
+            hidden, lambda rows: toy_logits(self.plan, rows), batch.sampling
+        )
+        self._previous = result.token_ids
+        return result
+
+    def restart(self):
+        self.restarts += 1
+        if self.failing_restarts:
+            self.failing_restarts -= 1
+            raise WorkerFailure("The card is gone.")
+        self._forget()
+        self.failure = None
+
+    def close(self):
+        self.closed = True
+
+    def _check(self, batch):
+        counts = np.diff(batch.query_starts)
+        assert 0 < len(counts) <= self.plan.max_num_seqs
+        assert counts.min() > 0 and (counts[: batch.decodes] == 1).all()
+        assert counts.sum() == len(batch.token_ids) <= self.plan.max_num_batched_tokens
+        assert batch.lengths.max() <= self.plan.max_model_len
+        for pool, slots, table in zip(self.plan.pools, batch.slots, batch.page_tables, strict=True):
+            assert len(set(slots.tolist())) == len(slots)
+            assert slots.min() >= self.plan.page_size and table.max() < pool.pages
+            assert (table.dtype, slots.dtype) == (np.int32, np.int64)
+
+    def _forward(self, batch):
+        size, states = self.plan.page_size, []
+        # Nothing that one sequence writes may be read or overwritten by another in the same step.
+        for slots, written in zip(self._slots, batch.slots, strict=True):
+            slots.update(dict.fromkeys(written.tolist(), -7))
+        own = []
+        for sequence, length in enumerate(batch.lengths.tolist()):
+            tables = [table[sequence].tolist() for table in batch.page_tables]
+            new = [{} for _ in tables]
+
+            def read(pool, position, tables=tables, new=new):
+                slot = tables[pool][position // size] * size + position % size
+                return new[pool][slot] if slot in new[pool] else self._slots[pool][slot]
+
+            start, end = batch.query_starts[sequence : sequence + 2].tolist()
+            assert batch.positions[start:end].tolist() == list(range(length - end + start, length))
+            for row in range(start, end):
+                token, position = int(batch.token_ids[row]), int(batch.positions[row])
+                prompt_length = int(batch.prompt_lengths[sequence])
+                states.append(_state(self.plan, token, position, prompt_length, read))
+                for pool, slots in enumerate(batch.slots):
+                    new[pool][int(slots[row])] = states[-1]
+            own.append(new)
+        for new in own:
+            for slots, written in zip(self._slots, new, strict=True):
+                slots.update(written)
+        return states
+
+
+def toy_engine(plan=None, tokenizer=None):
+    workers = SimulatedWorkers(plan or toy_plan())
+    return Engine.on(workers, tokenizer, Defaults({}, frozenset({END}))), workers
+
+
+def expected(plan, prompt, params, choice=0):
+    """The output's tokens, and the log-probabilities of every token after the prompt's first."""
+    tokens, states, logprobs = list(prompt), [], []
+    ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else (END,))}
+    limit = min(plan.max_model_len, len(prompt) + params.max_tokens)
+    for position in range(limit - 1):
+        state = _state(plan, tokens[position], position, len(prompt), lambda _, at: states[at])
+        states.append(state)
+        logits = toy_logits(plan, [state])[0]
+        if position + 1 == len(tokens):
+            tokens.append(_pick(logits.clone(), tokens, len(prompt), params, ends, choice))
+        logprobs.append(logits.log_softmax(-1)[tokens[position + 1]].item())
+        if len(tokens) > len(prompt) and tokens[-1] in ends:
+            break
+    return tokens[len(prompt) :], logprobs
+
+
+def _pick(logits, tokens, prompt_length, params, ends, choice):
+    output = tokens[prompt_length:]
+    for token, amount in (params.logit_bias or {}).items():
+        logits[token] += amount
+    for token in set(tokens):
+        penalty = params.repetition_penalty
+        logits[token] = logits[token] / penalty if logits[token] > 0 else logits[token] * penalty
+    for token, count in Counter(output).items():
+        logits[token] -= params.frequency_penalty * count + params.presence_penalty
+    if len(output) < params.min_tokens:
+        logits[list(ends)] = -1e9
+    if params.allowed_token_ids:
+        logits[[t for t in range(len(logits)) if t not in params.allowed_token_ids]] = -torch.inf
+    if not params.temperature:
+        return int(logits.argmax())
+    draws = Draws(
+        np.float32([params.temperature]),
+        np.int64([params.top_k]),
+        np.float32([params.top_p]),
+        np.float32([params.min_p]),
+        np.uint64([params.seed + choice]),
+        np.uint64([len(output)]),
+    )
+    return sample(logits[None], SamplingBatch(1, draws)).token_ids[0]
+
+
+def gather(stream, seconds=60):
+    """Each choice's merged delta, in order."""
+    assert stream.finished.wait(seconds)
+    return sorted(stream.take(), key=lambda delta: delta.index)
