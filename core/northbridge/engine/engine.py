@@ -92,8 +92,8 @@ class Engine:
 
     def require_tokenizer(self, field: str = "prompt") -> Tokenizer:
         if self.tokenizer is None:
-            cause = "This model has no tokenizer, so it works only in token ids. See --tokenizer."
-            raise RequestError(cause, field)
+            cause = f"{field} needs a tokenizer, and this model has none."
+            raise RequestError(f"{cause} Use token ids, or pass --tokenizer.", field)
         return self.tokenizer
 
     def prepare(
