@@ -124,7 +124,7 @@ class Bringup:
 
     def _environment(self) -> dict[str, str]:
         plan = self.plan
-        defaults = device_for(plan, self._registry).environment
+        defaults = getattr(device_for(plan, self._registry), "environment", {})
         kinds = [
             k for k in self._registry.communicators(plan.device) if k.name == plan.communicator
         ]

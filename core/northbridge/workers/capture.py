@@ -21,7 +21,6 @@ from northbridge.workers.packing import Packed, aligned
 from northbridge.workers.synthetic import most_rows
 from northbridge.workers.watch import Watch
 
-
 _MOST_EXACT_ROWS = 64
 _USES_BEFORE_RECORDING = 3
 

@@ -49,7 +49,7 @@ class Rank:
         """This rank's card, for a front process that cannot see it."""
         chosen = choose_device(config, self._registry)
         cards = chosen.hardware
-        if cards[0].uses_host_memory or cards[0].emulated:
+        if chosen.unlimited or config.hardware:
             return cards[0]
         if len(cards) < self._seat.local_ranks:
             raise NorthbridgeError(
@@ -153,7 +153,7 @@ class Rank:
         if runner.captured is None:
             return 0
         buckets = runner.captured.buckets
-        layers = len(plan.ranks[self._seat.rank].layers)
+        layers = sum(len(kind.indices) for kind in plan.ranks[self._seat.rank].blueprint.layers)
         held = runner.captured.buffer_bytes() + len(buckets) * layers * _RECORDING_BYTES_PER_LAYER
         if not self._device.compiles:
             return held
