@@ -107,6 +107,9 @@ def randomize(model, seed=0):
         noise = torch.randn(tensor.shape, generator=generator)
         if name.endswith("bias"):
             tensor.copy_(0.2 * noise)
+        elif name.endswith(("model.norm.weight", "ln_f.weight")):
+            # With mixed signs here, a tied head does not just predict the token before.
+            tensor.copy_(noise - int("gemma3" in model.config.model_type))
         elif tensor.ndim <= 1:
             # Gemma 4 does not scale its attention scores, so its q and k norms have to.
             middle = 0.5 if "q_norm" in name or "k_norm" in name else 1.0
