@@ -1,5 +1,6 @@
 """What a case works with, in the process that runs it."""
 
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -107,7 +108,7 @@ class Bench:
         )
 
     def capture(self, call: Callable[[], Any]) -> Callable[[], list[Tensor]]:
-        """Captures the call as a worker would. The returned one replays it and gives its results."""
+        """Captures the call as a worker would. The result replays it and gives its results."""
         outputs = [result.clone() for result in _as_tuple(call())]
 
         def step() -> None:
@@ -160,7 +161,11 @@ class Bench:
             results = self.run_guarded(kernel, buffers, call)
             compare_all(f"for {count} tokens", results, trial)
             if thorough and count == max(tokens):
-                self.check_workspace(kernel, count, call, results[0])
+                # The small ops' specs have no head count, so each head counts as a token.
+                rows = sum(
+                    math.prod(r.shape[:-1]) for r in results[: 1 + (kernel.interface == "rotary")]
+                )
+                self.check_workspace(kernel, rows, call, results[0])
             if thorough and kernel.capturable and count in (tokens[0], tokens[len(tokens) // 2]):
                 replay, trial = self.capture(call), trial_for(count)
                 for tensor, values in zip(inputs, trial.inputs.values(), strict=True):

@@ -84,7 +84,7 @@ class Buffers:
 
 
 class GuardedAllocations(TorchFunctionMode):
-    """Gives guards to the tensors that a kernel allocates, and poisons those that it leaves empty."""
+    """Gives guards to the tensors that a kernel allocates, and poisons the empty ones."""
 
     def __init__(self, buffers: Buffers) -> None:
         super().__init__()

@@ -2,21 +2,25 @@
 
 import shlex
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from northbridge.backend import Kernel, NorthbridgeError
+from northbridge.config import EngineConfig
 from northbridge.registry import installed
 from northbridge_conformance.cases import Case, Declined, Result
+from northbridge_conformance.check_communicator import communicator_cases
+from northbridge_conformance.check_device import device_cases
+from northbridge_conformance.check_format import format_cases
+from northbridge_conformance.check_model import model_cases
 from northbridge_conformance.kernel_cases import kernel_cases
 from northbridge_conformance.perf import perf_cases
+from northbridge_conformance.planned import as_flags, planned_cases
 from northbridge_conformance.report import Report
 from northbridge_conformance.runner import Runner, accepted_spec
 from northbridge_conformance.target import Target, find_target
-
-_REFERENCE_DEVICE = "reference"
 
 
 def run(
@@ -24,32 +28,31 @@ def run(
     *,
     hardware: str | None = None,
     emulate: bool = False,
+    seed: int = 0,
+    model: EngineConfig | None = None,
+    perf: bool = False,
     only: Sequence[str] = (),
     skip: Sequence[str] = (),
-    seed: int = 0,
     jobs: int = 1,
-    timeout: float = 300,
-    perf: bool = False,
-    model_flags: Sequence[str] = (),
+    timeout: float = 600,
     on_result: Callable[[Result, int], None] | None = None,
 ) -> Report:
-    """Runs the suite. The arguments are the flags of `northbridge conformance`.
+    """Runs the suite. The arguments are the flags of `northbridge conformance`; `only` is `-k`.
 
-    `only` is `-k`, and `model_flags` is `--model MODEL` with serve's flags. `on_result` gets each
-    result as it comes, and the number of cases.
+    `on_result` gets each result as it comes, and the number of cases.
     """
     if jobs < 1 or timeout <= 0:
-        raise NorthbridgeError("--jobs and --timeout must be positive.")
+        raise NorthbridgeError("--jobs and --timeout must be above 0.")
     started, target = time.monotonic(), find_target(device, hardware, emulate, seed)
-    everything = collect(target, perf, model_flags)
+    everything = list(_collect(target, model, perf))
     cases = _select(everything, only, skip)
     results: dict[str, Result] = {}
 
     def record(result: Result, pattern: str = "") -> None:
         if result.status == "failed":
             flags = [*target.flags(), "-k", pattern or result.id]
-            flags += ["--perf"] * ("/perf-" in result.id)
-            flags += model_flags if "/planned-" in result.id else []
+            flags += ["--perf"] if "/perf-" in result.id else []
+            flags += as_flags(model) if model and "/planned-" in result.id else []
             result.rerun = shlex.join(["northbridge", "conformance", *flags])
         results[result.id] = result
         if on_result:
@@ -73,31 +76,52 @@ def run(
     return report
 
 
-def collect(target: Target, perf: bool = False, model_flags: Sequence[str] = ()) -> list[Case]:
+def case_ids(
+    device: str | None = None,
+    *,
+    hardware: str | None = None,
+    emulate: bool = False,
+    seed: int = 0,
+    model: EngineConfig | None = None,
+    perf: bool = False,
+    only: Sequence[str] = (),
+    skip: Sequence[str] = (),
+) -> list[str]:
+    """What `run` would run."""
+    everything = list(_collect(find_target(device, hardware, emulate, seed), model, perf))
+    return [case.id for case in _select(everything, only, skip)]
+
+
+def _collect(target: Target, model: EngineConfig | None, perf: bool) -> Iterator[Case]:
+    def is_fallback(subject: type) -> bool:
+        ours = subject.__module__.startswith("northbridge.reference")
+        return ours and target.device != "reference"
+
+    registry = installed()
     shared = kernel_cases(target.hardware, target.seed)
-    if perf:
-        shared += perf_cases(target.hardware)
-    cases = []
-    for kernel in sorted(installed().kernels(target.device), key=lambda k: k.interface):
-        fallback = is_fallback(kernel, target)
-        cases += [
-            replace(case, subject=kernel.name, fallback=fallback)
-            for case in shared
-            if case.interface == kernel.interface and not (fallback and case.timed)
-        ]
-    return cases
-
-
-def is_fallback(subject: type, target: Target) -> bool:
-    return target.device != _REFERENCE_DEVICE and subject.__module__.startswith("northbridge.")
+    shared += perf_cases(target.hardware) if perf else ()
+    shared += planned_cases(target, model) if model else ()
+    yield from device_cases(target)
+    for kernel in sorted(registry.kernels(target.device), key=lambda kernel: kernel.interface):
+        for case in shared:
+            applies = case.interface == kernel.interface and case.subject in ("", kernel.name)
+            if applies and not (is_fallback(kernel) and case.timed):
+                yield replace(case, subject=kernel.name, fallback=is_fallback(kernel))
+    for format in registry.formats:
+        yield from format_cases(format)
+    for communicator in registry.communicators(target.device):
+        for case in communicator_cases(target, communicator.name):
+            yield replace(case, fallback=is_fallback(communicator))
+    yield from model_cases(target)
 
 
 def _select(cases: list[Case], only: Sequence[str], skip: Sequence[str]) -> list[Case]:
     ids = [case.id for case in cases]
 
-    def matching(pattern: str) -> Iterable[str]:
+    def matching(pattern: str) -> list[str]:
         return [pattern] if pattern in ids else [i for i in ids if fnmatchcase(i, f"*{pattern}*")]
 
+    only, skip = ([given] if isinstance(given, str) else given for given in (only, skip))
     chosen = {i for pattern in only for i in matching(pattern)} if only else set(ids)
     chosen -= {i for pattern in skip for i in matching(pattern)}
     unmatched = [pattern for pattern in only if not matching(pattern)]

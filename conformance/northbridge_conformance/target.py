@@ -1,8 +1,9 @@
 """Which device the suite tests, on hardware or emulated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from northbridge.backend import Device, Hardware, NorthbridgeError
+from northbridge.planning.devices import probe
 from northbridge.registry import installed
 
 
@@ -37,12 +38,12 @@ def find_target(name: str | None, card: str | None, emulate: bool, seed: int) ->
             "Give both to emulate a known card, or neither to test the one in this machine.",
         )
     device = _device_with_card(name, card) if card else _named_device(name)
-    probe = (_emulator(device, card) if card else device).probe()
-    if not probe.hardware:
+    found = probe(_emulator(device, card) if card else device)
+    if not found.hardware:
         raise NorthbridgeError(
-            f"The device {device.name} is unavailable: {probe.problem}", probe.remedy
+            f"The device {device.name} is unavailable: {found.problem}", found.remedy
         )
-    return Target(device.name, probe.hardware, card, seed)
+    return Target(device.name, found.hardware, card, seed)
 
 
 def _named_device(name: str | None) -> Device:
@@ -67,7 +68,7 @@ def _device_with_card(name: str | None, card: str) -> Device:
 
 
 def _emulator(device: Device, card: str) -> Device:
-    emulator = device.emulator(device.cards[card])
+    emulator = device.emulator(replace(device.cards[card], emulated=True))
     if emulator is None:
         raise NorthbridgeError(
             f"The device {device.name} has no emulator.",

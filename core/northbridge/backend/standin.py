@@ -65,6 +65,9 @@ class StandInDevice(Device):
 
         return replay
 
+    def emulator(self, hardware: Hardware) -> Device:
+        return self
+
     @staticmethod
     def backing(tensor: Tensor) -> Tensor:
         """The host tensor that holds a device tensor's elements, with the same strides."""

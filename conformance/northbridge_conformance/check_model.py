@@ -1,0 +1,131 @@
+"""Tiny whole models through the real engine and workers, against transformers."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from northbridge.planning.planner import make_plan
+from northbridge.registry import installed
+from northbridge_conformance.bench import Bench
+from northbridge_conformance.cases import Case, Declined, require
+from northbridge_conformance.stored import SAMPLES
+from northbridge_conformance.target import Target
+from northbridge_conformance.tolerance import noise
+
+_SIZES = {
+    "vocab_size": 203,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+    "max_position_embeddings": 64,
+}
+_SMALLER = {"intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+_PROMPT_LENGTHS = (23, 3)
+_NEW_TOKENS = 4
+_NOISE_GROWTH = 12
+"""A log-probability has passed through a few dozen roundings."""
+
+
+def model_cases(target: Target) -> Iterator[Case]:
+    models: dict[str, dict[str, Any]] = {
+        "llama": {"family": "llama", "fields": _SMALLER},
+        "window-int4": {
+            "family": "mistral",
+            "fields": _SMALLER | {"sliding_window": 9},
+            "stored_as": "awq",
+        },
+        "experts": {"family": "mixtral", "fields": _SMALLER | {"num_local_experts": 3}},
+        "two-ranks": {"family": "llama", "fields": {"hidden_size": 192}, "ranks": 2},
+    }
+    for label, options in models.items():
+        yield Case("model", target.device, label, check_model, options=options, alone=True)
+
+
+def check_model(
+    bench: Bench, family: str, fields: dict[str, Any], stored_as: str = "", ranks: int = 1
+) -> None:
+    from northbridge import LLM, SamplingParams
+
+    if not bench.target.has_room_for(ranks):
+        raise Declined(f"not run: it needs {ranks} cards")
+    dtype, card = bench.hardware.dtypes[0], bench.target.emulated_card
+    prompts = [(bench.uniform(n) * _SIZES["vocab_size"]).long().tolist() for n in _PROMPT_LENGTHS]
+    params = SamplingParams(temperature=0, max_tokens=_NEW_TOKENS, logprobs=20, ignore_eos=True)
+    with tempfile.TemporaryDirectory() as folder:
+        oracle = _write_model(bench, Path(folder), family, _SIZES | fields, stored_as)
+        with LLM(
+            folder,
+            device=bench.target.device,
+            hardware=card,
+            emulate=card is not None,
+            dtype=dtype,
+            tensor_parallel_size=ranks,
+            max_num_seqs=2,
+            max_num_batched_tokens=16,  # The first prompt goes in two chunks.
+            num_gpu_blocks_override=64,
+            gpu_memory_utilization=0.5,
+        ) as llm:
+            planned, ran = make_plan(llm.engine.config, installed()), llm.engine.plan
+            same = (
+                set(planned.specs()) == set(ran.specs())
+                and planned.communicator == ran.communicator
+            )
+            require(same, f"a kernel or communicator failed in rehearsal: {' '.join(ran.notices)}")
+            outputs = llm.generate(prompts, params, use_tqdm=False)
+    errors = []
+    for prompt, output in zip(prompts, outputs, strict=True):
+        answer = output.outputs[0]
+        require(
+            len(answer.token_ids) == _NEW_TOKENS, f"a request ended with {answer.finish_reason}"
+        )
+        want = oracle(torch.tensor([prompt + answer.token_ids])).logits[0].log_softmax(-1)
+        for row, top in zip(want[len(prompt) - 1 :], answer.logprobs or [], strict=False):
+            got = torch.tensor([entry.logprob for entry in top.values()])
+            errors.append((got - row[list(top)]).square().mean().sqrt().nan_to_num(torch.inf))
+    # Rounding may send a token to another expert, which is no fault if it is rare.
+    forgiven = 2 if "num_local_experts" in fields else 0
+    worst = float(sorted(errors)[-1 - forgiven])
+    bench.margin = worst / (_NOISE_GROWTH * noise(dtype, set()))
+    problem = f"log-probabilities differ from transformers' by {worst:.3g}"
+    require(bench.margin <= 1, f"{problem}, {bench.margin:.3g} times the tolerance")
+    bench.features |= {"ranks" if ranks > 1 else "whole", *["capture"] * ran.capture}
+
+
+def _write_model(
+    bench: Bench, folder: Path, family: str, fields: dict[str, Any], stored_as: str
+) -> Any:
+    """Writes a random checkpoint, and returns the same model in float32."""
+    import tokenizers
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    config = transformers.AutoConfig.for_model(family, **fields)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    stored = {}
+    for name, tensor in model.state_dict().items():
+        values = bench.normal(*tensor.shape)
+        if stored_as and name.endswith("proj.weight"):
+            parts, values = SAMPLES[stored_as].write(*tensor.shape, bench.generator)
+            stored |= {name.replace("weight", n): part.contiguous() for n, part in parts.items()}
+        else:
+            values = 1 + values / 5 if tensor.dim() == 1 else values / tensor.shape[-1] ** 0.5
+            stored[name] = values = values.bfloat16().float()
+        tensor.copy_(values)
+    model.save_pretrained(folder)
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, "w0")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
+    tokenizer.save_pretrained(folder)
+    if stored_as:
+        save_file(stored, folder / "model.safetensors")
+        written = json.loads((folder / "config.json").read_text())
+        written["quantization_config"] = SAMPLES[stored_as].config
+        (folder / "config.json").write_text(json.dumps(written))
+    return model.eval()
