@@ -1,4 +1,4 @@
-"""One attempt at a Plan for one config. It notes every problem that it can see past."""
+"""One attempt at a Plan for one config."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -36,10 +36,8 @@ class Situation:
 
 
 def draft(config: EngineConfig, model: StoredModel, situation: Situation) -> Plan:
-    """Raises Unplannable."""
+    """Takes a config with no `flag_problems`. Raises Unplannable."""
     shape, devices = situation.shape, situation.devices
-    if problems := list(_flag_problems(config, shape, devices)):
-        raise Unplannable(*problems)
     across, stages = config.tensor_parallel_size, config.pipeline_parallel_size
     count = across * stages
     cards = devices.hardware * count if devices.unlimited else devices.hardware[:count]
@@ -118,31 +116,34 @@ def draft(config: EngineConfig, model: StoredModel, situation: Situation) -> Pla
     return memory.fit(plan)
 
 
-def _flag_problems(
-    config: EngineConfig, shape: ModelShape, devices: DeviceChoice
+def flag_problems(
+    config: EngineConfig, shape: ModelShape | None, devices: DeviceChoice | None
 ) -> Iterator[Problem]:
+    """Flags that the model or the cards rule out, as far as either is known."""
     across, stages = config.tensor_parallel_size, config.pipeline_parallel_size
-    heads, layers = min(layer.heads for layer in shape.layers), len(shape.layers)
+    heads = min(layer.heads for layer in shape.layers) if shape else across
+    layers = len(shape.layers) if shape else stages
     if across > heads:
         text = f"--tensor-parallel-size {across} exceeds the model's {heads} query heads."
         yield Problem(text, {"tensor_parallel_size": heads})
     if stages > layers:
         text = f"--pipeline-parallel-size {stages} exceeds the model's {layers} layers."
         yield Problem(text, {"pipeline_parallel_size": layers})
+    if shape and (length := config.max_model_len or 0) > shape.max_positions:
+        text = f"--max-model-len {length} is longer than the model's {shape.max_positions} tokens."
+        yield Problem(text, {"max_model_len": shape.max_positions})
+    if devices is None:
+        return
     cards = len(devices.hardware)
     if across * stages > cards and not devices.unlimited:
-        device = devices.device
-        variable = "" if config.hardware else device.visible_devices_variable
+        variable = "" if config.hardware else devices.device.visible_devices_variable
         text = (
-            f"{across * stages} ranks need as many {device.name} cards, and there "
+            f"{across * stages} ranks need as many {devices.hardware[0].device} cards, and there "
             f"{'is 1' if cards == 1 else f'are {cards}'}{variable and f' (see {variable})'}."
         )
         fewer = min(across, heads, cards)
         fix = {"tensor_parallel_size": fewer}
         yield Problem(text, fix | {"pipeline_parallel_size": min(stages, layers, cards // fewer)})
-    if (length := config.max_model_len) and length > shape.max_positions:
-        text = f"--max-model-len {length} is longer than the model's {shape.max_positions} tokens."
-        yield Problem(text, {"max_model_len": shape.max_positions})
     for card in dict.fromkeys(devices.hardware[: across * stages]):
         if config.dtype not in ("auto", *card.dtypes):
             text = f"The {card.card} cannot compute in {config.dtype}."

@@ -22,6 +22,7 @@ SpecT = TypeVar("SpecT", bound=Spec)
 Excluded = Mapping[tuple[str, str], str]
 """An interface and a name -> why that kernel or communicator may not be used."""
 
+_UNDECLARED = "does not support "
 _PINS = {
     "attention": "attention_backend",
     "linear": "linear_backend",
@@ -128,7 +129,7 @@ class Chooser:
             return reason
         try:
             if issubclass(candidate, Kernel):
-                return ", ".join(reasons_against(candidate, spec, hardware))
+                return _condensed(reasons_against(candidate, spec, hardware))
             missing = [f"needs {name}" for name in sorted(candidate.libraries - hardware.libraries)]
             return ", ".join(missing or candidate.check(spec, hardware))
         except Exception as error:
@@ -179,7 +180,15 @@ def _asked(spec: Any, rounding: bool) -> Any:
 
 
 def _is_for_other_weights(reasons: str) -> bool:
-    return "does not support weights:" in reasons
+    return reasons.startswith(f"{_UNDECLARED}weights:")
+
+
+def _condensed(reasons: Sequence[str]) -> str:
+    """If a kernel is not for these weights at all, their details do not matter."""
+    if not reasons or not all(reason.startswith(_UNDECLARED) for reason in reasons):
+        return ", ".join(reasons)
+    features = [reason.removeprefix(_UNDECLARED) for reason in reasons]
+    return _UNDECLARED + ", ".join([f for f in features if f.startswith("weights:")] or features)
 
 
 def _raised(error: Exception) -> str:

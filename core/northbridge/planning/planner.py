@@ -13,7 +13,7 @@ from northbridge.errors import NorthbridgeError, Refusal
 from northbridge.models.shape import ModelShape, read_shape
 from northbridge.models.stored import StoredModel
 from northbridge.planning.devices import DeviceChoice, choose_device
-from northbridge.planning.draft import Situation, draft
+from northbridge.planning.draft import Situation, draft, flag_problems
 from northbridge.planning.inventory import take_inventory
 from northbridge.planning.kernels import Excluded
 from northbridge.planning.offers import diagnose
@@ -51,6 +51,7 @@ def make_plan(
     headers = noting(source.headers) if shape and config.load_format != "dummy" else None
     if shape is None or devices is None:
         noting(lambda: Scheme(raw, config, registry.formats, None))
+        problems += [problem.text for problem in flag_problems(config, shape, devices)]
         raise _refusal(problems, [])
 
     situation = Situation(
@@ -105,7 +106,14 @@ def _attempts(
             raise Unplannable(Problem(_one_line(error), fix)) from None
 
     def attempt(config: EngineConfig) -> Plan:
-        return draft(config, stored(config.quantization, config.load_in_low_bit), situation)
+        problems = list(flag_problems(config, situation.shape, situation.devices))
+        try:
+            model = stored(config.quantization, config.load_in_low_bit)
+        except Unplannable as error:
+            problems += error.problems
+        if problems:
+            raise Unplannable(*problems)
+        return draft(config, model, situation)
 
     return attempt
 
@@ -128,7 +136,7 @@ def _model_notices(shape: ModelShape, plan: Plan) -> list[str]:
         notices.append(f"config.json has fields that {plan.family} models do not read: {names}.")
     if plan.long_prompt_threshold and plan.max_model_len > plan.long_prompt_threshold:
         notices.append(
-            f"The long-context rotary is used for prompts of over {plan.long_prompt_threshold:,} tokens. "
+            f"Prompts of over {plan.long_prompt_threshold:,} tokens use the long-context rotary. "
             "A shorter prompt keeps the short one, however long its output grows."
         )
     return notices

@@ -86,7 +86,10 @@ def _kernel_rows(plan: Plan) -> Iterator[Sequence[str]]:
         ordered["communicator", "", plan.communicator] = dict(plan.communicators_passed_over)
     yield "part", "kernel", "passed over"
     for (interface, kind, kernel), passed in ordered.items():
-        reasons = [f"{name}: {reason}" for name, reason in passed.items()]
+        reasons = [
+            f"{', '.join(name for name in passed if passed[name] == reason)}: {reason}"
+            for reason in dict.fromkeys(passed.values())
+        ]
         if kernel == "reference" and plan.device != "reference" and not reasons:
             reasons = [f"(slow, but {plan.device} has no other)"]
         yield f"{interface} {kind}".strip(), kernel, "".join(reasons[:1])
