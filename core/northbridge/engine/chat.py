@@ -103,10 +103,10 @@ def content_text(content: Any, field: str) -> str:
         return content or ""
     if not isinstance(content, Sequence):
         raise RequestError(f"{field} must be a string or a list of text parts.", field)
-    return "\n".join(_part_text(part, f"{field}[{i}]") for i, part in enumerate(content))
+    return "\n".join(part_text(part, f"{field}[{i}]") for i, part in enumerate(content))
 
 
-def _part_text(part: Any, field: str) -> str:
+def part_text(part: Any, field: str) -> str:
     if isinstance(part, str):
         return part
     kind = str(part.get("type")) if isinstance(part, Mapping) else type(part).__name__
@@ -137,6 +137,12 @@ def _plain_call(call: Any, field: str) -> dict[str, Any]:
         raise RequestError(f"{field} must hold a JSON object.", field)
     function = {"name": function["name"], "arguments": arguments}
     return {"type": "function", **call, "function": function}
+
+
+def check_template(override: str | None) -> None:
+    """Finds a missing file or bad Jinja before a model is loaded. A bare word may be a name."""
+    if override is not None and not override.isidentifier():
+        _read_template(override)
 
 
 def _read_template(override: str) -> str:

@@ -1,71 +1,76 @@
 """The HTTP side's settings, under vLLM's flag names. Imports nothing heavy."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
+
+from northbridge.config import option
 
 ToolParserName = Literal[
     "hermes", "pythonic", "llama3_json", "granite", "mistral", "glm4", "gemma4"
 ]
 ReasoningParserName = Literal["qwen3", "deepseek_r1", "gemma4"]
 
-
-def _flag(default: Any, description: str) -> Any:
-    return field(default=default, metadata={"help": description})
+_HTTP = "HTTP"
+_ACCESS = "Access"
+_CHAT = "Chat, tools and reasoning"
+_LOGS = "Request logs"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
-    host: str = _flag("127.0.0.1", "address to listen on; 0.0.0.0 for every interface")
-    port: int = _flag(8000, "port to listen on; 0 picks a free one")
-    uds: str | None = _flag(None, "listen on this Unix socket instead of a port")
-    root_path: str | None = _flag(None, "path prefix that a proxy in front strips")
-    served_model_name: tuple[str, ...] = _flag(
-        (), "names that clients may use for the model; replies carry the first"
+    host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 for all.", _HTTP)
+    port: int = option(8000, "The port; 0 picks a free one.", _HTTP, minimum=0, maximum=65535)
+    uds: str | None = option(None, "Listen on this Unix socket instead of a port.", _HTTP)
+    root_path: str | None = option(None, "The path prefix that a proxy in front strips.", _HTTP)
+    served_model_name: tuple[str, ...] = option(
+        (), "Names that clients may use for the model. Replies carry the first.", _HTTP
+    )
+    max_body_bytes: int = option(32 * 2**20, "The largest request body.", _HTTP, minimum=1)
+    max_num_queued_reqs: int = option(
+        4096, "Sequences that may wait for their turn. Further ones get a 429.", _HTTP, minimum=1
+    )
+    shutdown_timeout: float = option(
+        30.0, "Seconds that requests get to finish after SIGTERM.", _HTTP, minimum=0
+    )
+    return_tokens_as_token_ids: bool = option(
+        False, "Write tokens in log-probabilities as token_id:N.", _HTTP
+    )
+    enable_force_include_usage: bool = option(False, "End every stream with its usage.", _HTTP)
+    enable_request_id_headers: bool = option(False, "Put X-Request-Id on replies.", _HTTP)
+    disable_fastapi_docs: bool = option(False, "Do not serve /docs and /openapi.json.", _HTTP)
+
+    api_key: tuple[str, ...] = option(
+        (), "Require one of these keys. Also read from NORTHBRIDGE_API_KEY, VLLM_API_KEY.", _ACCESS
+    )
+    ssl_keyfile: str | None = option(None, "The TLS private key.", _ACCESS)
+    ssl_certfile: str | None = option(None, "The TLS certificate.", _ACCESS)
+    ssl_ca_certs: str | None = option(None, "The authorities for client certificates.", _ACCESS)
+    ssl_cert_reqs: int = option(
+        0, "Client certificates: 0 unused, 1 optional, 2 required.", _ACCESS, minimum=0, maximum=2
+    )
+    ssl_ciphers: str | None = option(None, "TLS 1.2 cipher suites, as OpenSSL names them.", _ACCESS)
+    allowed_origins: tuple[str, ...] = option(("*",), "CORS origins.", _ACCESS)
+    allowed_methods: tuple[str, ...] = option(("*",), "CORS methods.", _ACCESS)
+    allowed_headers: tuple[str, ...] = option(("*",), "CORS headers.", _ACCESS)
+    allow_credentials: bool = option(False, "Let CORS requests carry credentials.", _ACCESS)
+
+    tool_call_parser: ToolParserName | None = option(
+        None, "How the model writes tool calls. By default it is picked from the model.", _CHAT
+    )
+    reasoning_parser: ReasoningParserName | None = option(
+        None, "How the model marks reasoning. By default it is picked from the model.", _CHAT
+    )
+    enable_auto_tool_choice: bool = option(True, "Let the model decide on calling a tool.", _CHAT)
+    exclude_tools_when_tool_choice_none: bool = option(
+        False, "Leave the tools out of the prompt when tool_choice is none.", _CHAT
+    )
+    default_chat_template_kwargs: dict[str, Any] = option(
+        {}, "Chat template variables, as JSON. A request's own win.", _CHAT
     )
 
-    api_key: tuple[str, ...] = _flag(
-        (), "require one of these keys (default: $NORTHBRIDGE_API_KEY or $VLLM_API_KEY)"
+    enable_log_requests: bool = option(False, "Log each prompt and its sampling settings.", _LOGS)
+    max_log_len: int | None = option(None, "Log at most so much of a prompt.", _LOGS, minimum=0)
+    disable_uvicorn_access_log: bool = option(False, "Log no line for each request.", _LOGS)
+    uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
+        "info", "How much the HTTP layer logs.", _LOGS
     )
-    ssl_keyfile: str | None = _flag(None, "TLS private key")
-    ssl_certfile: str | None = _flag(None, "TLS certificate")
-    ssl_ca_certs: str | None = _flag(None, "authorities that client certificates are checked by")
-    ssl_cert_reqs: int = _flag(0, "client certificates: 0 unused, 1 optional, 2 required")
-    ssl_ciphers: str | None = _flag(None, "cipher suites for TLS 1.2, in OpenSSL's notation")
-    allowed_origins: tuple[str, ...] = _flag(("*",), "CORS origins")
-    allowed_methods: tuple[str, ...] = _flag(("*",), "CORS methods")
-    allowed_headers: tuple[str, ...] = _flag(("*",), "CORS headers")
-    allow_credentials: bool = _flag(False, "let CORS requests carry credentials")
-
-    tool_call_parser: ToolParserName | None = _flag(
-        None, "how the model writes tool calls (default: picked from the model)"
-    )
-    reasoning_parser: ReasoningParserName | None = _flag(
-        None, "how the model marks its reasoning (default: picked from the model)"
-    )
-    enable_auto_tool_choice: bool = _flag(True, "let the model decide whether to call a tool")
-    exclude_tools_when_tool_choice_none: bool = _flag(
-        False, "leave the tools out of the prompt when tool_choice is none"
-    )
-    default_chat_template_kwargs: dict[str, Any] = field(
-        default_factory=dict,
-        metadata={"help": "JSON of chat template variables; a request's own win"},
-    )
-    return_tokens_as_token_ids: bool = _flag(
-        False, "write tokens in log-probabilities as token_id:N"
-    )
-    enable_force_include_usage: bool = _flag(False, "end every stream with its usage")
-
-    max_body_bytes: int = _flag(32 * 2**20, "largest request body")
-    max_num_queued_reqs: int = _flag(
-        4096, "sequences that may wait beyond --max-num-seqs; further requests get a 429"
-    )
-    shutdown_timeout: float = _flag(30.0, "seconds that requests get to finish after SIGTERM")
-
-    enable_log_requests: bool = _flag(False, "log each request's prompt and sampling settings")
-    max_log_len: int | None = _flag(None, "characters of a prompt that are logged")
-    enable_request_id_headers: bool = _flag(False, "put X-Request-Id on every reply")
-    disable_uvicorn_access_log: bool = _flag(False, "do not log a line for each request")
-    uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = _flag(
-        "info", "how much the HTTP layer logs"
-    )
-    disable_fastapi_docs: bool = _flag(False, "do not serve /docs and /openapi.json")

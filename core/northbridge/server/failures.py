@@ -1,0 +1,74 @@
+"""Errors as each protocol's clients expect them."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from northbridge.engine.engine import QueueFull
+from northbridge.engine.stream import EngineError
+from northbridge.errors import RequestError
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_MESSAGE = 600
+_KINDS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+class HttpError(Exception):
+    def __init__(
+        self, status: int, message: str, field: str | None = None, code: str | None = None
+    ) -> None:
+        if len(message) > _LONGEST_MESSAGE:
+            message = message[: _LONGEST_MESSAGE - 3] + "..."
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.field = field and field[:200]
+        self.code = code
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        return {"Retry-After": "1"} if self.status in (429, 503) else {}
+
+
+ErrorShape = Callable[[HttpError], dict[str, Any]]
+
+
+def http_error(error: Exception) -> HttpError:
+    if isinstance(error, HttpError):
+        return error
+    if isinstance(error, QueueFull):
+        return HttpError(429, str(error), code="queue_full")
+    if isinstance(error, RequestError):
+        named = error.field is None or error.field in error.cause
+        message = error.cause if named else f"{error.field}: {error.cause}"
+        return HttpError(400, message, error.field)
+    if isinstance(error, EngineError):
+        return HttpError(503, str(error))
+    logger.error("A request met a bug in the server.", exc_info=error)
+    return HttpError(500, "The request met a bug in the server; its log has the details.")
+
+
+def openai_error(error: HttpError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {
+        "error": {
+            "message": error.message,
+            "type": _KINDS.get(error.status, kind),
+            "param": error.field,
+            "code": error.code,
+        }
+    }
+
+
+def anthropic_error(error: HttpError) -> dict[str, Any]:
+    kind = "api_error" if error.status >= 500 else "invalid_request_error"
+    detail = {"type": _KINDS.get(error.status, kind), "message": error.message}
+    return {"type": "error", "error": detail}

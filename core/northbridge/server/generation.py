@@ -1,0 +1,180 @@
+"""Runs a prepared request on the engine, and sends its answer whole or as server-sent events."""
+
+import functools
+import json
+import logging
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Send
+
+from northbridge.engine.params import SamplingParams
+from northbridge.engine.stream import Delta, Stream
+from northbridge.errors import RequestError
+from northbridge.server import limits
+from northbridge.server.failures import HttpError, http_error
+from northbridge.server.intake import Intake
+from northbridge.server.sampling import Sampled
+from northbridge.server.service import Service
+
+logger = logging.getLogger(__name__)
+
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+_KEEP_ALIVE_SECONDS = 10
+_LIGHT_TOKENS = 64
+_LARGE_TOKENS = 2**14
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
+
+
+def json_response(
+    content: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(to_json(content), status, headers, "application/json")
+
+
+def named_event(event: dict[str, Any]) -> str:
+    return f"event: {event['type']}\ndata: {to_json(event)}\n\n"
+
+
+class Generation(ABC):
+    """One request, ready for the engine, and its protocol's way of writing the answer."""
+
+    def __init__(
+        self,
+        service: Service,
+        request: Sampled,
+        prompts: list[list[int]],
+        params: SamplingParams,
+        fields: Mapping[str, str],
+    ) -> None:
+        """`fields` has the request's names for what the engine's errors may blame."""
+        self.service = service
+        self.prompts = prompts
+        self.params = params
+        self.fields = fields
+        self.streaming = bool(request.stream)
+        self.cache_salt = request.cache_salt
+        self.created = int(time.time())
+        self.prompt_tokens = sum(map(len, prompts))
+        self.output_tokens = 0
+        self._cached = [0] * len(prompts)
+        self._check_size()
+        if service.config.enable_log_requests:
+            self._log()
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self._cached)
+
+    def count(self, delta: Delta) -> None:
+        self.output_tokens += len(delta.token_ids)
+        prompt, choice = divmod(delta.index, self.params.n)
+        if choice == 0:  # The others find in the cache what the first one computed.
+            self._cached[prompt] = max(self._cached[prompt], delta.cached_tokens)
+
+    @abstractmethod
+    def whole(self, choices: Sequence[Delta]) -> dict[str, Any]:
+        """The reply, from one merged delta for each choice."""
+
+    @abstractmethod
+    def events(self, delta: Delta) -> str: ...
+
+    @abstractmethod
+    def closing_events(self) -> str: ...
+
+    @abstractmethod
+    def error_events(self, error: HttpError) -> str: ...
+
+    def _check_size(self) -> None:
+        tokens = self.prompt_tokens * self.params.n
+        if tokens > limits.PROMPT_TOKENS and self.params.n > 1:
+            raise RequestError(f"n times the prompts' tokens is over {limits.PROMPT_TOKENS}.", "n")
+        top = self.params.prompt_logprobs
+        if top is not None and tokens * (top + 1) > limits.PROMPT_SCORES:
+            field = self.fields.get("prompt_logprobs", "prompt_logprobs")
+            raise RequestError(
+                f"{field} asks for over {limits.PROMPT_SCORES} log-probabilities of prompts.", field
+            )
+
+    def _log(self) -> None:
+        tokenizer = self.service.engine.tokenizer
+        longest = self.service.config.max_log_len
+        for ids in self.prompts:
+            known = [token for token in ids if 0 <= token < self.service.engine.plan.vocab_size]
+            shown = tokenizer.decode(known) if tokenizer else str(ids)
+            logger.info("Request: prompt %r, %s", shown[:longest], self.params)
+
+
+async def submit(generation: Generation) -> Stream:
+    service = generation.service
+    try:
+        return await service.engine.submit(
+            generation.prompts,
+            generation.params,
+            max_waiting=service.config.max_num_queued_reqs,
+            cache_salt=generation.cache_salt,
+        )
+    except RequestError as error:
+        field = generation.fields.get(error.field or "", error.field)
+        raise RequestError(error.cause, field) from None
+
+
+async def whole_answer(generation: Generation, stream: Stream, intake: Intake) -> Response:
+    choices: dict[int, Delta] = {}
+    weight = 0
+    async for delta in stream:
+        generation.count(delta)
+        weight += _weight(delta)
+        if (first := choices.setdefault(delta.index, delta)) is not delta:
+            first.extend(delta)
+
+    def write() -> Response:
+        return json_response(generation.whole([choices[index] for index in sorted(choices)]))
+
+    if weight <= _LIGHT_TOKENS:
+        return write()
+    return await intake.work(write, large=weight > _LARGE_TOKENS)
+
+
+async def stream_answer(generation: Generation, stream: Stream, intake: Intake, send: Send) -> None:
+    async def write(text: str, more: bool = True) -> None:
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+    await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+    quiet_since = None
+    try:
+        async for delta in stream:
+            generation.count(delta)
+            if (weight := _weight(delta)) <= _LIGHT_TOKENS:
+                text = generation.events(delta)
+            else:
+                job = functools.partial(generation.events, delta)
+                text = await intake.work(job, large=weight > _LARGE_TOKENS)
+            if not text:  # A long tool call is held back, and proxies drop silent connections.
+                quiet_since = quiet_since or time.monotonic()
+                if time.monotonic() - quiet_since < _KEEP_ALIVE_SECONDS:
+                    continue
+                text = ": keep-alive\n\n"
+            quiet_since = None
+            await write(text)
+        closing = generation.closing_events()
+    except Exception as error:
+        closing = generation.error_events(http_error(error))
+    await write(closing, more=False)
+
+
+def _weight(delta: Delta) -> int:
+    return len(delta.token_ids) + len(delta.prompt_logprobs or ())

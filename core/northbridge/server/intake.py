@@ -1,0 +1,71 @@
+"""Takes request bodies in, so that a large or slow one costs the others nothing."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from northbridge.server import limits
+from northbridge.server.failures import HttpError
+
+T = TypeVar("T")
+
+
+class Intake:
+    def __init__(self, max_body_bytes: int) -> None:
+        self._max_body_bytes = max_body_bytes
+        self._large_bytes = 0
+        self._small_lane = ThreadPoolExecutor(4, "northbridge-request")
+        self._large_lane = ThreadPoolExecutor(1, "northbridge-large-request")
+
+    @contextlib.asynccontextmanager
+    async def body(self, request: Request) -> AsyncIterator[bytearray]:
+        """A large body counts against the shared budget until the block is left."""
+        declared = request.headers.get("content-length", "")
+        if declared.isdecimal():
+            self._check_size(int(declared))
+        body = bytearray()
+        counted = 0
+        try:
+            more = True
+            while more:
+                chunk, more = await _next_chunk(request)
+                self._check_size(len(body) + len(chunk))
+                body += chunk
+                if len(body) > limits.SMALL_BODY_BYTES:
+                    self._large_bytes += len(body) - counted
+                    counted = len(body)
+                    if self._large_bytes > limits.LARGE_BODIES * self._max_body_bytes:
+                        raise HttpError(429, "Too many large requests at once. Try again shortly.")
+            yield body
+        finally:
+            self._large_bytes -= counted
+
+    async def work(self, job: Callable[[], T], *, large: bool) -> T:
+        """Runs `job` off the event loop. Large jobs queue behind each other only."""
+        lane = self._large_lane if large else self._small_lane
+        return await asyncio.get_running_loop().run_in_executor(lane, job)
+
+    def close(self) -> None:
+        for lane in (self._small_lane, self._large_lane):
+            lane.shutdown(wait=False, cancel_futures=True)
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_body_bytes:
+            raise HttpError(
+                413, f"The body is over the limit of {self._max_body_bytes} (--max-body-bytes)."
+            )
+
+
+async def _next_chunk(request: Request) -> tuple[bytes, bool]:
+    try:
+        async with asyncio.timeout(limits.UPLOAD_PAUSE_SECONDS):
+            message = await request.receive()
+    except TimeoutError:
+        raise HttpError(408, "The body stopped arriving.") from None
+    if message["type"] != "http.request":
+        raise HttpError(400, "The client left before the body was complete.")
+    return message.get("body", b""), message.get("more_body", False)

@@ -1,0 +1,32 @@
+"""What one request may ask for. docs/limits.md states each of these."""
+
+NESTING = 128
+JSON_VALUES = 2_000_000
+"""Counted as commas and opening brackets, which takes no parsing."""
+SMALL_BODY_BYTES = 256 * 2**10
+LARGE_BODIES = 8
+"""Larger bodies are read one at a time, and together hold at most this many times the largest."""
+UPLOAD_PAUSE_SECONDS = 60
+UNREAD_SECONDS = 600
+
+MESSAGES = 8192
+CHOICES = 128
+SEQUENCES = 2048
+"""Prompts times n."""
+PROMPT_TOKENS = 2**22
+"""Of all prompts, times n."""
+PROMPT_SCORES = 2**22
+"""Log-probabilities of prompts, alternatives included."""
+TOKENIZED_TOKENS = 2**19
+"""For /tokenize and /detokenize, unless the context is longer."""
+STOP_STRINGS = 256
+STOP_STRING_LENGTH = 1024
+STOP_TOKEN_IDS = 1024
+TOKEN_LIST = 2**18
+"""logit_bias and allowed_token_ids."""
+
+TOOLS = 1024
+TOOL_NAME_LENGTH = 128
+SCHEMA_DEPTH = 64
+GRAMMAR_LENGTH = 2**20
+"""Characters of a schema, regular expression, grammar or list of choices."""

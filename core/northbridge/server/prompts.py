@@ -1,0 +1,38 @@
+"""Tokenizes prompts of any size in bounded time and memory."""
+
+from northbridge.engine.tokenizer import Tokenizer
+from northbridge.errors import RequestError
+
+_CHUNK = 2**15
+_SEAM_TOKENS = 128
+"""More than cutting a text in two can add to its tokens."""
+
+
+def encode_within(
+    tokenizer: Tokenizer,
+    text: str,
+    limit: int,
+    field: str,
+    *,
+    add_special_tokens: bool,
+    cut: str | None = None,
+) -> list[int]:
+    """A long text is counted in chunks first, so that no more than about `limit` tokens are made.
+
+    What is surely over the limit is refused, unless `cut` names a side that may be dropped.
+    """
+    if len(text) > max(limit, _CHUNK):
+        surely = 0
+        for seen in range(_CHUNK, len(text) + _CHUNK, _CHUNK):
+            start = len(text) - seen if cut == "left" else seen - _CHUNK
+            chunk = text[max(start, 0) : start + _CHUNK]
+            surely += len(tokenizer.encode(chunk, add_special_tokens=False)) - _SEAM_TOKENS
+            if surely > limit:
+                if cut is None:
+                    raise RequestError(
+                        f"{field} is longer than the maximum context length of {limit} tokens.",
+                        field,
+                    )
+                text = text[-seen:] if cut == "left" else text[:seen]
+                break
+    return tokenizer.encode(text, add_special_tokens=add_special_tokens)

@@ -1,0 +1,89 @@
+"""The served model, as the protocols see it."""
+
+import functools
+import time
+from collections.abc import Sequence
+
+from northbridge.engine.engine import Engine
+from northbridge.errors import RequestError
+from northbridge.server import limits
+from northbridge.server.chat_model import ChatModel
+from northbridge.server.failures import HttpError
+from northbridge.server.prompts import encode_within
+from northbridge.server.sampling import Sampled
+from northbridge.server.settings import ServerConfig
+
+
+class Service:
+    def __init__(self, engine: Engine, config: ServerConfig) -> None:
+        self.engine = engine
+        self.config = config
+        self.names = config.served_model_name or (engine.config.model,)
+        self.name = self.names[0]
+        self.context = engine.plan.max_model_len
+        self.tokenized_limit = max(self.context, limits.TOKENIZED_TOKENS)
+        self.started = int(time.time())
+        self.load = 0
+        """POST requests in flight."""
+
+    @functools.cached_property
+    def chat(self) -> ChatModel:
+        tokenizer = self.engine.require_tokenizer()
+        return ChatModel(tokenizer.hf, self.engine.config.chat_template, self.config)
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            served = ", ".join(self.names)
+            message = f"The model {name[:100]!r} does not exist. This server has: {served}."
+            raise HttpError(404, message, "model", "model_not_found")
+
+    def check_load(self) -> None:
+        """The engine bounds its queue. This bounds the requests that have yet to reach it."""
+        if self.load > self.config.max_num_queued_reqs + self.engine.plan.max_num_seqs:
+            raise HttpError(429, "The server is full. Try again shortly.", code="queue_full")
+
+    def prompt_ids(
+        self,
+        prompt: str | Sequence[int],
+        request: Sampled,
+        field: str,
+        *,
+        max_tokens: int | None,
+        add_special_tokens: bool,
+    ) -> list[int]:
+        """Tokenized, and truncated if the request says so."""
+        keep, cut = request.truncate_prompt_tokens, None
+        if keep == -1:
+            keep = max(self.context - (max_tokens or 1), 1)
+        if keep is not None:
+            cut = request.truncation_side or "left"
+            if not 0 < keep <= self.context:
+                name = "truncate_prompt_tokens"
+                raise RequestError(f"{name} must be -1, or from 1 to {self.context}.", name)
+        if isinstance(prompt, str):
+            prompt = encode_within(
+                self.engine.require_tokenizer(),
+                prompt,
+                keep or self.context,
+                field,
+                add_special_tokens=add_special_tokens,
+                cut=cut,
+            )
+        if keep:
+            prompt = prompt[-keep:] if cut == "left" else prompt[:keep]
+        return list(prompt)
+
+    def tokenize(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
+        """For counting, which is useful beyond the context too."""
+        return encode_within(
+            self.engine.require_tokenizer(),
+            text,
+            self.tokenized_limit,
+            field,
+            add_special_tokens=add_special_tokens,
+        )
+
+    def default_max_tokens(self, prompt_length: int, usual: int | None = None) -> int | None:
+        """Nobody asked for it, so it gives way to the context."""
+        default = usual or self.engine.default_sampling.get("max_tokens")
+        return default and max(min(default, self.context - prompt_length), 1)
