@@ -23,6 +23,8 @@ class Device(ABC):
     """Kernels compile on first use, so the core runs every bucket of sizes before serving."""
     visible_devices_variable: str = ""
     """The environment variable that hides cards, for error messages."""
+    environment: Mapping[str, str] = MappingProxyType({})
+    """Variables that a rank's process gets before it imports torch, unless the user set them."""
 
     @abstractmethod
     def probe(self) -> Probe:

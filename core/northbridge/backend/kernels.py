@@ -61,7 +61,10 @@ class Kernel(ABC, Generic[SpecT]):
 
     @classmethod
     def workspace_bytes(cls, spec: SpecT, hardware: Hardware, tokens: int) -> int:
-        """The most that a run on up to `tokens` tokens holds besides its inputs and result."""
+        """The most that a run on up to `tokens` tokens holds besides its inputs and result.
+
+        Norm and rotary specs have no head count, so for them each head of a token counts as one.
+        """
         return 0
 
 

@@ -4,8 +4,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from northbridge.backend import Activation, GatedActivationKernel, NormKernel, RotaryKernel
+from northbridge.backend import (
+    Activation,
+    GatedActivationKernel,
+    GatedActivationSpec,
+    Hardware,
+    NormKernel,
+    NormSpec,
+    RotaryKernel,
+    RotarySpec,
+)
 from northbridge.reference.base import Reference
+
+_FLOAT32_COPIES = 3
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
@@ -19,6 +30,10 @@ def gated_activation(gate: Tensor, up: Tensor, activation: Activation) -> Tensor
 
 class ReferenceNorm(Reference, NormKernel):
     capturable = True
+
+    @classmethod
+    def workspace_bytes(cls, spec: NormSpec, hardware: Hardware, tokens: int) -> int:
+        return _FLOAT32_COPIES * 4 * tokens * spec.width
 
     def run(
         self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
@@ -38,6 +53,10 @@ class ReferenceNorm(Reference, NormKernel):
 class ReferenceRotary(Reference, RotaryKernel):
     capturable = True
 
+    @classmethod
+    def workspace_bytes(cls, spec: RotarySpec, hardware: Hardware, tokens: int) -> int:
+        return _FLOAT32_COPIES * 4 * tokens * spec.head_size
+
     def run(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         cos, sin = cos[:, None], sin[:, None]
         return self._rotate(q, cos, sin), self._rotate(k, cos, sin)
@@ -55,6 +74,10 @@ class ReferenceRotary(Reference, RotaryKernel):
 
 class ReferenceGatedActivation(Reference, GatedActivationKernel):
     capturable = True
+
+    @classmethod
+    def workspace_bytes(cls, spec: GatedActivationSpec, hardware: Hardware, tokens: int) -> int:
+        return _FLOAT32_COPIES * 4 * tokens * spec.width
 
     def run(self, gate: Tensor, up: Tensor) -> Tensor:
         return gated_activation(gate, up, self.spec.activation)

@@ -17,6 +17,7 @@ class Cublas(BlasLinear):
 
 class CublasFp8(Fp8Linear):
     name = "cublas_fp8"
+    tuning = CudaTuning()
     devices = ("cuda",)
 
 

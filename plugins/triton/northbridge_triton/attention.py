@@ -176,7 +176,7 @@ class TritonAttention(Portable, AttentionKernel):
             q_token_stride=q.stride(0),
             q_head_stride=q.stride(1),
             table_stride=batch.page_table.stride(0),
-            scale=float(self.spec.scale),
+            SCALE=self.spec.scale,
             SOFT_CAP=self.spec.soft_cap,
             WINDOW=self.spec.window,
             GROUP=self.group,

@@ -1,6 +1,6 @@
-"""Triton's interpreter, mended where it is silently wrong about bfloat16.
+"""Triton's interpreter, mended where it is silently wrong about bfloat16 and fp8.
 
-It holds bfloat16 as uint16 and then computes on those integers, and it truncates conversions.
+It holds them as integers and then computes on those, and it truncates conversions.
 """
 
 import functools
@@ -13,10 +13,6 @@ import numpy as np
 import torch
 
 from northbridge.backend import NorthbridgeError
-
-
-def _widened(bits: Any) -> Any:
-    return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def _rounded(values: Any) -> Any:
@@ -38,9 +34,18 @@ def start_interpreter() -> None:
     except ImportError as error:
         raise NorthbridgeError(f"--emulate needs Triton: {error}.", "pip install triton") from error
 
+    held_as_bits = {
+        "bf16": torch.bfloat16,
+        "fp8e4nv": torch.float8_e4m3fn,
+        "fp8e4b8": torch.float8_e4m3fnuz,
+    }
+
     def widen(handle: Any) -> Any:
-        is_bfloat16 = handle.dtype.scalar == tl.bfloat16
-        return TensorHandle(_widened(handle.data), tl.float32) if is_bfloat16 else handle
+        dtype = held_as_bits.get(handle.dtype.scalar.name)
+        if dtype is None:
+            return handle
+        values = torch.from_numpy(np.array(handle.data)).view(dtype).float()
+        return TensorHandle(values.numpy(), tl.float32)
 
     def narrow(handle: Any) -> Any:
         return TensorHandle(_rounded(handle.data), tl.bfloat16)
@@ -65,4 +70,5 @@ def start_interpreter() -> None:
 
     for replacement in (binary_op, create_dot, cast_impl):
         mend(replacement)
+    InterpreterBuilder.create_fp_to_fp = lambda self, source, to, _: self.cast_impl(source, to)
     InterpreterBuilder.get_bf16 = lambda _, value: TensorHandle(_rounded([value]), tl.bfloat16)

@@ -29,12 +29,16 @@ def launch(path: str, grid: tuple[int, ...], /, **arguments: Any) -> None:
 
 @contextlib.contextmanager
 def launching_with(launcher: Launcher) -> Iterator[None]:
-    """Diverts launches, to the interpreter or to a compiler for a card that is not here."""
+    """Diverts launches for a while."""
     _launchers.append(launcher)
     try:
         yield
     finally:
         _launchers.pop()
+
+
+def always_launch_with(launcher: Launcher) -> None:
+    _launchers[0] = launcher
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -71,6 +71,8 @@ def _multiply(
     shape = (rows, matrices * splits, product.outputs)
     out = x.new_empty(shape, dtype=x.dtype if splits == 1 else torch.float32)
     encoding = product.encoding
+    # Weights that were not repacked into words are floats that the card converts by itself.
+    element = "dense" if weights["data"].is_floating_point() else encoding.element
     launch(
         "matmul.matmul",
         (row_blocks * ceil_div(product.outputs, tiles.outputs), matrices * splits),
@@ -85,9 +87,9 @@ def _multiply(
         x_stride=x.stride(0),
         N=product.outputs,
         K=product.inputs,
-        DATA_WIDTH=row_width(encoding.element, product.inputs),
-        ELEMENT=encoding.element,
-        BITS=BITS[encoding.element],
+        DATA_WIDTH=row_width(element, product.inputs),
+        ELEMENT=element,
+        BITS=BITS[element],
         SCALE_TYPE=encoding.scale_type,
         GROUPS=encoding.groups(product.inputs),
         GROUP_SIZE=encoding.group_size or product.inputs,
@@ -123,6 +125,31 @@ def _sum_parts(parts: Tensor, factors: Tensor | None, dtype: torch.dtype) -> Ten
     return out
 
 
+def _product(spec: LinearSpec, tokens: int) -> Matmul:
+    rows = power_of_two(tokens)
+    return Matmul(rows, spec.outputs, spec.inputs, spec.encoding, spec.dtype, routed=False)
+
+
+def linear(
+    x: Tensor,
+    weights: dict[str, Tensor],
+    bias: Tensor | None,
+    spec: LinearSpec,
+    tuning: Tuning,
+    hardware: Hardware,
+) -> Tensor:
+    product = _product(spec, len(x))
+    tiles, splits = _schedule(tuning, product, hardware)
+    parts = _multiply(x, weights, product, tiles, splits=splits, bias=bias)
+    return parts.view(len(x), -1) if splits == 1 else _sum_parts(parts, None, x.dtype)
+
+
+def linear_workspace(spec: LinearSpec, tuning: Tuning, hardware: Hardware, tokens: int) -> int:
+    products = (_product(spec, 1 << bit) for bit in range((tokens - 1).bit_length() + 1))
+    parts = ((product.rows, _schedule(tuning, product, hardware)[1]) for product in products)
+    return max(rows * splits * (splits > 1) for rows, splits in parts) * spec.outputs * 4
+
+
 def _alignment(encodings: Sequence[Encoding]) -> int:
     # Any width works. These waste no part of a stored chunk, and keep rows aligned for wide loads.
     return max(chunk_columns(encoding.element) for encoding in encodings)
@@ -143,24 +170,14 @@ class TritonLinear(Portable, LinearKernel):
 
     @classmethod
     def workspace_bytes(cls, spec: LinearSpec, hardware: Hardware, tokens: int) -> int:
-        products = (cls._product(spec, 1 << bit) for bit in range(tokens.bit_length() + 1))
-        parts = ((p.rows, _schedule(cls.tuning, p, hardware)[1]) for p in products)
-        return max(rows * splits * (splits > 1) for rows, splits in parts) * spec.outputs * 4
+        return linear_workspace(spec, cls.tuning, hardware, tokens)
 
     def load(self, weight: PackedWeight, bias: Tensor | None) -> None:
         self.packed = repack([weight.map(lambda tensor: tensor[None])], self.spec.dtype)
         self.bias = bias
 
     def run(self, x: Tensor) -> Tensor:
-        product = self._product(self.spec, len(x))
-        tiles, splits = _schedule(self.tuning, product, self.hardware)
-        parts = _multiply(x, self.packed, product, tiles, splits=splits, bias=self.bias)
-        return parts.view(len(x), -1) if splits == 1 else _sum_parts(parts, None, x.dtype)
-
-    @staticmethod
-    def _product(spec: LinearSpec, tokens: int) -> Matmul:
-        rows = power_of_two(tokens)
-        return Matmul(rows, spec.outputs, spec.inputs, spec.encoding, spec.dtype, routed=False)
+        return linear(x, self.packed, self.bias, self.spec, self.tuning, self.hardware)
 
 
 class TritonMoE(Portable, MoEKernel):

@@ -36,7 +36,9 @@ def packed_layout(
 ) -> dict[str, TensorLayout]:
     layouts = encoding.layout(rows, columns, dtype)
     if encoding.element != "dense":
-        layouts["data"] = TensorLayout((rows, row_width(encoding.element, columns)), "int32")
+        layouts["data"] = TensorLayout(
+            (row_width(encoding.element, columns) // 4, rows, 4), "int32"
+        )
     for name in layouts.keys() & {"scales", "zeros"}:
         layouts[name] = TensorLayout(layouts[name].shape[::-1], layouts[name].dtype)
     return {name: layout.stacked(matrices) for name, layout in layouts.items()}
@@ -70,9 +72,12 @@ def _fill_words(target: Tensor, data: Tensor, encoding: Encoding, columns: int) 
         codes = data[:, start : start + step].view(torch.uint8)
         if encoding.four_bit:
             codes = unpack_nibbles(codes, columns)
+        elif encoding.element == "int8":
+            codes = codes ^ 0x80
         codes = torch.nn.functional.pad(codes, (0, -columns % chunk))
         # [chunks, planes, 16 halves] to [chunks, 16 halves, planes].
         codes = codes.unflatten(-1, (-1, chunk // 16, 16)).mT.flatten(-3)
         if encoding.four_bit:
             codes = codes[..., 0::2] | (codes[..., 1::2] << 4)
-        target[:, start : start + step] = codes.contiguous().view(torch.int32)
+        words = codes.contiguous().view(torch.int32).unflatten(-1, (-1, 4))
+        target[:, :, start : start + step] = words.transpose(1, 2)

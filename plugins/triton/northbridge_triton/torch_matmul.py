@@ -9,7 +9,12 @@ from torch import Tensor
 from northbridge.backend import Hardware, LinearKernel, LinearSpec, PackedWeight, TensorLayout
 from northbridge_triton.base import DTYPES
 from northbridge_triton.launching import launch, power_of_two
+from northbridge_triton.matmul import linear, linear_workspace
 from northbridge_triton.ops import WIDEST_ROW, warps_for
+from northbridge_triton.tuning import Tuning
+
+# Up to here reading the weights is all the work, and Triton does that faster, on unrounded inputs.
+_FEW_TOKENS = 64
 
 
 class BlasLinear(LinearKernel):
@@ -36,6 +41,7 @@ class Fp8Linear(LinearKernel):
     )
     libraries: ClassVar[Set[str]] = frozenset({"triton"})
     capturable = True
+    tuning: ClassVar[Tuning] = Tuning()
 
     @classmethod
     def check(cls, spec: LinearSpec, hardware: Hardware) -> Iterable[str]:
@@ -58,7 +64,8 @@ class Fp8Linear(LinearKernel):
 
     @classmethod
     def workspace_bytes(cls, spec: LinearSpec, hardware: Hardware, tokens: int) -> int:
-        return tokens * (spec.inputs + 4)
+        few = linear_workspace(spec, cls.tuning, hardware, min(tokens, _FEW_TOKENS))
+        return max(few, tokens * (spec.inputs + 4))
 
     def load(self, weight: PackedWeight, bias: Tensor | None) -> None:
         self.fnuz = "fp8_fnuz" in self.hardware.features
@@ -67,9 +74,12 @@ class Fp8Linear(LinearKernel):
         if self.fnuz:
             # The same bits mean half as much there, and negative zero's are NaN.
             codes, scales = codes.masked_fill(codes == 0x80, 0), scales * 2
-        self.columns, self.scales, self.bias = codes.view(self.fp8).T, scales.view(1, -1), bias
+        self.codes, self.scales, self.bias = codes.view(self.fp8), scales.view(1, -1), bias
 
     def run(self, x: Tensor) -> Tensor:
+        if len(x) <= _FEW_TOKENS:
+            weights = {"data": self.codes[None], "scales": self.scales}
+            return linear(x, weights, self.bias, self.spec, self.tuning, self.hardware)
         codes = x.new_empty(x.shape, dtype=torch.uint8)
         scales = x.new_empty((len(x), 1), dtype=torch.float32)
         block = power_of_two(self.spec.inputs)
@@ -87,5 +97,5 @@ class Fp8Linear(LinearKernel):
             num_warps=warps_for(block),
         )
         return torch._scaled_mm(
-            codes.view(self.fp8), self.columns, scales, self.scales, self.bias, out_dtype=x.dtype
+            codes.view(self.fp8), self.codes.T, scales, self.scales, self.bias, out_dtype=x.dtype
         )

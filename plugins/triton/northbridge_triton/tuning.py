@@ -89,6 +89,9 @@ def fit_attention(tiles: AttentionTiles, spec: AttentionSpec, hardware: Hardware
         tiles = replace(tiles, rows=16, keys=min(tiles.keys, 32), stages=min(tiles.stages, 2))
 
     def shared_bytes(t: AttentionTiles) -> int:
+        if t.rows >= 64:
+            return (t.rows + 2 * t.keys * t.stages) * row_bytes
+        # Small tiles read keys into registers, which frees a stage, but exchange their scores.
         return (t.rows + 2 * t.keys * max(1, t.stages - 1)) * row_bytes + t.rows * t.keys * itemsize
 
     while shared_bytes(tiles) > hardware.shared_memory_bytes * 0.95:

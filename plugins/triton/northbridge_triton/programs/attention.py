@@ -16,6 +16,11 @@ def _share(visible: tl.tensor, splits: int, shortest: int, BLOCK_N: tl.constexpr
     return tl.cdiv(tl.maximum(tl.cdiv(visible, splits), shortest), BLOCK_N) * BLOCK_N
 
 
+@triton.jit
+def _pages(table: tl.tensor, keys: tl.tensor, end: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    return tl.load(table + keys.to(tl.uint32) // PAGE, keys < end, 0)
+
+
 @triton.jit(
     do_not_specialize=["table_stride", "splits", "shortest"],
     do_not_specialize_on_alignment=["page_table", "lengths", "query_starts"],
@@ -38,7 +43,7 @@ def attend(
     table_stride: int,
     splits: int,
     shortest: int,
-    scale: float,
+    SCALE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
@@ -90,7 +95,7 @@ def attend(
     tokens = (first_token + rows // GROUP).to(tl.int64)
     heads = (kv_head * GROUP + rows % GROUP).to(tl.int64)
     columns = tl.arange(0, BLOCK_D)[None, :]
-    q_mask = live[:, None] & (BLOCK_D == SIZE or columns < SIZE)
+    q_mask = live[:, None] & (columns < SIZE)
     q += (tokens * q_token_stride + heads * q_head_stride)[:, None] + columns
     queries = tl.load(q, q_mask, 0.0)
     page_table += sequence.to(tl.int64) * table_stride
@@ -99,19 +104,20 @@ def attend(
     highest = tl.full((BLOCK_M,), -1e30, tl.float32)
     weight = tl.zeros((BLOCK_M,), tl.float32)
     total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    FACTOR: tl.constexpr = (SCALE if SOFT_CAP is None else 2 * SOFT_CAP) * LOG2_E
+    pages = _pages(page_table, start + tl.arange(0, BLOCK_N), end, PAGE)
     for first_key in range(start, end, BLOCK_N):
         at = first_key + tl.arange(0, BLOCK_N)
         held = at < end
-        pages = tl.load(page_table + at.to(tl.uint32) // PAGE, held, 0).to(tl.int64)
-        slots = (pages * KV_HEADS + kv_head) * PAGE + at.to(tl.uint32) % PAGE
+        slots = (pages.to(tl.int64) * KV_HEADS + kv_head) * PAGE + at.to(tl.uint32) % PAGE
+        # Looking pages up a tile ahead leaves all of the pipeline's stages to keys and values.
+        pages = _pages(page_table, at + BLOCK_N, end, PAGE)
         k = load_rows(keys, key_ranges, slots, held, ROW_WIDTH, ELEMENT, BITS, BLOCK_D, DTYPE)
         v = load_rows(values, value_ranges, slots, held, ROW_WIDTH, ELEMENT, BITS, BLOCK_D, DTYPE)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
-        if SOFT_CAP is None:
-            scores *= scale * LOG2_E
-        else:
+        if SOFT_CAP is not None:
             # tanh(u) is 2 sigmoid(2u) - 1, and softmax ignores the constant.
-            scores = (2 * SOFT_CAP * LOG2_E) * tl.sigmoid(scores * (2 * scale / SOFT_CAP))
+            scores = tl.sigmoid(scores * (2 * SCALE / SOFT_CAP))
         if blocks is None:
             scores = tl.where(held[None, :], scores, -float("inf"))
         elif first_key + BLOCK_N > earliest or (WINDOW is not None and first_key < end - WINDOW):
@@ -119,8 +125,8 @@ def attend(
             if WINDOW is not None:
                 seen &= at[None, :] > positions[:, None] - WINDOW
             scores = tl.where(seen, scores, -float("inf"))
-        new_highest = tl.maximum(highest, tl.max(scores, 1))
-        shares = tl.exp2(scores - new_highest[:, None])
+        new_highest = tl.maximum(highest, tl.max(scores, 1) * FACTOR)
+        shares = tl.exp2(scores * FACTOR - new_highest[:, None])
         decay = tl.exp2(highest - new_highest)
         weight = weight * decay + tl.sum(shares, 1)
         total = tl.dot(shares.to(DTYPE), v, total * decay[:, None], input_precision="ieee")

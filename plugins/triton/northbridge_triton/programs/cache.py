@@ -41,9 +41,7 @@ def _store_row(
             step = tl.maximum((highest - lowest) / (2 * MIDDLE - 1), 1e-7).to(HALF)
             centre = (0.5 * (highest + lowest + step.to(tl.float32))).to(HALF)
             levels = tl.floor((x - centre.to(tl.float32)) / step.to(tl.float32) + 0.5)
-            codes = tl.clamp(levels, -MIDDLE * 1.0, MIDDLE - 1.0).to(tl.int32)
-            if ELEMENT == "int4":
-                codes += MIDDLE
+            codes = tl.clamp(levels, -MIDDLE * 1.0, MIDDLE - 1.0).to(tl.int32) + MIDDLE
             both = step.to(tl.int16, bitcast=True).to(tl.int32)
             both |= centre.to(tl.int16, bitcast=True).to(tl.int32) << 16
             tl.store(ranges + row, both)
@@ -96,7 +94,7 @@ def load_rows(
     """[rows, BLOCK_D] in DTYPE. Rows that are not live, and columns past the head, are finite."""
     BLOCK_WIDTH: tl.constexpr = BLOCK_D if ELEMENT == "dense" else BLOCK_D * BITS // 32
     held = tl.arange(0, BLOCK_WIDTH)[None, :]
-    mask = live[:, None] & (BLOCK_WIDTH == ROW_WIDTH or held < ROW_WIDTH)
+    mask = live[:, None] & (held < ROW_WIDTH)
     tile = tl.load(data + rows[:, None] * ROW_WIDTH + held, mask, 0)
     if ELEMENT != "dense":
         tile = unpack(tile, ELEMENT, BITS, DTYPE)

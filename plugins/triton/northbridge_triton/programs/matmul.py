@@ -24,6 +24,30 @@ def _expert_rows(
     )
 
 
+@triton.jit
+def _load_words(
+    data: tl.tensor,
+    first_n: tl.tensor,
+    step: tl.tensor,
+    N: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WHOLE_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_BITS: tl.constexpr,
+) -> tl.tensor:
+    """A [BLOCK_N, words] tile of a matrix that is stored as [WIDTH / 4, N, 4].
+
+    In that order a warp's reads of shared memory fall in different banks.
+    """
+    STRIPS: tl.constexpr = BLOCK_BITS // 128
+    strips = step * STRIPS + tl.arange(0, STRIPS)[:, None]
+    along = first_n * 4 + tl.arange(0, BLOCK_N * 4)[None, :]
+    present = ((strips < WIDTH // 4) | WHOLE_K) & ((along < N * 4) | (N % BLOCK_N == 0))
+    words = tl.load(data + strips.to(tl.int64) * (N * 4) + along, present, 0)
+    words = tl.permute(tl.reshape(words, (STRIPS, BLOCK_N, 4)), (1, 0, 2))
+    return tl.reshape(words, (BLOCK_N, STRIPS * 4))
+
+
 @triton.jit(do_not_specialize=["row_count", "row_blocks"])
 def matmul(
     x: tl.tensor,
@@ -67,7 +91,8 @@ def matmul(
     in_band = tl.program_id(0) % (8 * tl.cdiv(N, BLOCK_N))
     height = tl.minimum(row_blocks - band * 8, 8)
     block = band * 8 + in_band % height
-    n = in_band // height * BLOCK_N + tl.arange(0, BLOCK_N)
+    first_n = in_band // height * BLOCK_N
+    n = first_n + tl.arange(0, BLOCK_N)
     part = tl.program_id(1)
 
     if order is None:
@@ -85,22 +110,25 @@ def matmul(
 
     STEPS: tl.constexpr = triton.cdiv(triton.cdiv(K, BLOCK_K), SPLITS)
     WHOLE_K: tl.constexpr = STEPS * SPLITS * BLOCK_K == K
-    BLOCK_DATA: tl.constexpr = BLOCK_K if ELEMENT == "dense" else BLOCK_K * BITS // 32
     # bfloat16 has float32's range. float16 would lose small scales, unless they came as such.
     NARROW: tl.constexpr = SCALE_TYPE == "float16" or SCALE_TYPE == "fp8_e4m3"
-    SCALED: tl.constexpr = DTYPE if DTYPE == tl.bfloat16 or NARROW else tl.float32
-    has_n = tl.full((BLOCK_N,), 1, tl.int1) if N % BLOCK_N == 0 else n < N
+    SCALED: tl.constexpr = DTYPE if tl.bfloat16 == DTYPE or NARROW else tl.float32
+    has_n = (n < N) | (N % BLOCK_N == 0)
     x_rows = x + (rows // ROWS_PER_INPUT * x_stride)[:, None]
-    data_rows = data + ((matrix * N + n.to(tl.int64)) * DATA_WIDTH)[:, None]
+    data += matrix * (N * DATA_WIDTH)
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for index in range(STEPS):
         step = part % SPLITS * STEPS + index
         k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        inputs = tl.load(x_rows + k, live[:, None] & (WHOLE_K or k < K), 0.0)
-        held = step * BLOCK_DATA + tl.arange(0, BLOCK_DATA)[None, :]
-        weights = tl.load(data_rows + held, has_n[:, None] & (WHOLE_K or held < DATA_WIDTH), 0)
-        if ELEMENT != "dense":
-            weights = unpack(weights, ELEMENT, BITS, DTYPE)
+        has_k = (k < K) | WHOLE_K
+        inputs = tl.load(x_rows + k, live[:, None] & has_k, 0.0)
+        if ELEMENT == "dense":
+            weights = tl.load(data + n.to(tl.int64)[:, None] * K + k, has_n[:, None] & has_k, 0.0)
+        else:
+            words = _load_words(
+                data, first_n, step, N, DATA_WIDTH, WHOLE_K, BLOCK_N, BLOCK_K * BITS
+            )
+            weights = unpack(words, ELEMENT, BITS, DTYPE)
             if GROUPS > 1 or zeros is not None:
                 runs = step * BLOCK_K + tl.arange(0, BLOCK_K // RUN) * RUN
                 if group_index is None:

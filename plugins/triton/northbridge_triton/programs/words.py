@@ -22,7 +22,7 @@ def _minifloats(
     at_top: tl.tensor, EXPONENT_BITS: tl.constexpr, BITS: tl.constexpr, HALF: tl.constexpr
 ) -> tl.tensor:
     """Moves the fields to where HALF has them, then mends the bias, subnormals included."""
-    HALF_EXPONENT_BITS: tl.constexpr = 8 if HALF == tl.bfloat16 else 5
+    HALF_EXPONENT_BITS: tl.constexpr = 8 if tl.bfloat16 == HALF else 5
     GAP: tl.constexpr = HALF_EXPONENT_BITS - EXPONENT_BITS
     MAGNITUDE: tl.constexpr = (((1 << (BITS - 1)) - 1) << (16 - BITS - GAP)) * 0x10001
     SIGN: tl.constexpr = 0x80008000 - (1 << 32)
@@ -34,29 +34,53 @@ def _minifloats(
 
 
 @triton.jit
+def _plane(
+    words: tl.tensor,
+    SHIFT: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    BITS: tl.constexpr,
+    HALF: tl.constexpr,
+) -> tl.tensor:
+    # An integer in the mantissa of 128 (bfloat16) or 1024 (float16) reads as that much more.
+    if ELEMENT == "int4" and tl.bfloat16 == HALF:
+        values = _as_floats((words >> SHIFT) & 0x000F000F | 0x43004300, HALF) - 136.0
+    elif ELEMENT == "int4":
+        values = _as_floats((words >> SHIFT) & 0x000F000F | 0x64006400, HALF) - 1032.0
+    elif ELEMENT == "int8" and tl.bfloat16 == HALF:
+        # Eight bits fit no mantissa, but subnormals and the first binade count in equal steps.
+        counts = _as_floats((words >> SHIFT) & 0x00FF00FF, HALF)
+        values = (counts * tl.full((), 2.0**127, HALF)) * 64.0 - 128.0
+    elif ELEMENT == "int8":
+        values = _as_floats((words >> SHIFT) & 0x00FF00FF | 0x64006400, HALF) - 1152.0
+    elif ELEMENT == "fp4_e2m1" and tl.bfloat16 == HALF:
+        # One multiplication copies the code to where the sign goes and to where the rest does.
+        codes = (words >> (SHIFT // 8 * 8)) & (0x000F000F << (SHIFT % 8))
+        fields = (codes * (0x1040 >> (SHIFT % 8))) & (0x81C081C0 - (1 << 32))
+        values = _as_floats(fields, HALF) * tl.full((), 2.0**126, HALF)
+    else:
+        EXPONENT_BITS: tl.constexpr = 2 if BITS == 4 else 4 if ELEMENT == "fp8_e4m3" else 5
+        values = _minifloats(words << (16 - BITS - SHIFT), EXPONENT_BITS, BITS, HALF)
+    return values
+
+
+@triton.jit
 def unpack(
     words: tl.tensor, ELEMENT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """[rows, words] to exact 16-bit floats [rows, columns]. int4 comes out as -8 to 7."""
+    """[rows, words] to exact 16-bit floats [rows, columns]. Integers are stored unsigned.
+
+    Triton keeps this in registers only while nothing but loads and constants feed it: a tensor of
+    shifts from `arange` would send every value through shared memory.
+    """
     ROWS: tl.constexpr = words.shape[0]
     WORDS: tl.constexpr = words.shape[1]
-    HALF: tl.constexpr = tl.bfloat16 if DTYPE == tl.bfloat16 else tl.float16
-    chunks = tl.reshape(words, (ROWS, WORDS // 8, 1, 8))
-    planes = (tl.arange(0, 16 // BITS) * BITS)[None, None, :, None]
-    # An integer in the mantissa of 128 (bfloat16) or 1024 (float16) reads as that much more.
-    if ELEMENT == "int4" and HALF == tl.bfloat16:
-        values = _as_floats((chunks >> planes) & 0x000F000F | 0x43004300, HALF) - 136.0
-    elif ELEMENT == "int4":
-        values = _as_floats((chunks >> planes) & 0x000F000F | 0x64006400, HALF) - 1032.0
-    elif ELEMENT == "int8" and HALF == tl.bfloat16:
-        low_bits = _as_floats((chunks >> planes) & 0x007F007F | 0x43004300, HALF)
-        values = low_bits - _as_floats((chunks >> planes) & 0x00800080 | 0x43004300, HALF)
-    elif ELEMENT == "int8":
-        values = _as_floats((chunks >> planes) & 0x00FF00FF ^ 0x64806480, HALF) - 1152.0
-    else:
-        EXPONENT_BITS: tl.constexpr = 2 if BITS == 4 else 4 if ELEMENT == "fp8_e4m3" else 5
-        values = _minifloats(chunks << (16 - BITS - planes), EXPONENT_BITS, BITS, HALF)
-    return tl.reshape(values, (ROWS, WORDS * 32 // BITS))
+    HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
+    planes = tl.join(_plane(words, 0, ELEMENT, BITS, HALF), _plane(words, 8, ELEMENT, BITS, HALF))
+    if BITS == 4:
+        odd = tl.join(_plane(words, 4, ELEMENT, BITS, HALF), _plane(words, 12, ELEMENT, BITS, HALF))
+        planes = tl.join(planes, odd)
+    chunks = tl.reshape(planes, (ROWS, WORDS // 8, 16, 16 // BITS))
+    return tl.reshape(tl.permute(chunks, (0, 1, 3, 2)), (ROWS, WORDS * 32 // BITS))
 
 
 @triton.jit
