@@ -1,0 +1,75 @@
+"""Paged attention. csrc/cache.h describes the pages."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from northbridge.backend import (
+    AttentionBatch,
+    AttentionKernel,
+    AttentionSpec,
+    Hardware,
+    TensorLayout,
+    torch_dtype,
+)
+from northbridge_cpu import native
+from northbridge_cpu.base import DTYPES, Compiled, round_up
+from northbridge_cpu.native import NUMBERS, Op
+
+_STORED_AS = {
+    "fp8_e4m3": "fp8_e4m3",
+    "fp8_e5m2": "fp8_e5m2",
+    "int8_per_token_head": "int8",
+    "int4_per_token_head": "int4",
+}
+_SCALE_BYTES = 4
+
+
+def _row_bytes(spec: AttentionSpec) -> int:
+    size = round_up(spec.head_size, 16)
+    if spec.cache_type == "auto":
+        return size * torch_dtype(spec.dtype).itemsize
+    if spec.cache_type == "int4_per_token_head":
+        return round_up(size, 32) // 2 + _SCALE_BYTES
+    return size + _SCALE_BYTES if spec.cache_type == "int8_per_token_head" else size
+
+
+class CpuAttention(Compiled, AttentionKernel):
+    features = DTYPES | {
+        *("head_size:*", "window", "soft_cap", "cache:auto"),
+        *(f"cache:{name}" for name in _STORED_AS),
+    }
+
+    def __init__(self, spec: AttentionSpec, hardware: Hardware, device: torch.device) -> None:
+        super().__init__(spec, hardware, device)
+        self._fixed = (
+            *(NUMBERS[spec.dtype], NUMBERS[_STORED_AS.get(spec.cache_type, spec.dtype)]),
+            *(spec.heads, spec.kv_heads, spec.head_size, spec.page_size, _row_bytes(spec)),
+            *(spec.window or 0, native.double(spec.scale), native.double(spec.soft_cap or 0)),
+        )
+
+    @classmethod
+    def page_layout(cls, spec: AttentionSpec) -> dict[str, TensorLayout]:
+        return {"rows": TensorLayout((spec.kv_heads, 2, spec.page_size, _row_bytes(spec)), "uint8")}
+
+    @classmethod
+    def workspace_bytes(cls, spec: AttentionSpec, hardware: Hardware, tokens: int) -> int:
+        threads, head_bytes = hardware.compute_units, 4 * (round_up(spec.head_size, 32) + 32)
+        partial_results = (tokens + 8 * threads) * spec.heads * head_bytes
+        # A thread holds 256 queries with their totals, and 96 keys and values.
+        return partial_results + threads * 1024 * head_bytes
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: Mapping[str, Tensor], step: AttentionBatch
+    ) -> Tensor:
+        out, rows = native.empty(q.shape, q.dtype), cache["rows"]
+        native.call(
+            Op.ATTENTION,
+            *(*native.heads(q), *native.heads(k), *native.heads(v)),
+            *(q.shape[0], out.data_ptr(), rows.data_ptr(), rows.stride(0)),
+            *(step.query_starts.data_ptr(), step.lengths.data_ptr(), step.page_table.data_ptr()),
+            *(step.slots.data_ptr(), step.lengths.shape[0], step.page_table.stride(0)),
+            *self._fixed,
+        )
+        return out

@@ -1,0 +1,137 @@
+// The calls that Python makes. Every field is one 64-bit word, in the order that Python sends.
+// Strides count elements.
+#pragma once
+
+#include <cstdint>
+
+using Int = int64_t;
+using Byte = uint8_t;
+
+// In the order of NUMBERS in native.py.
+enum class Number : Int { f32, f16, bf16, e4m3, e5m2, i8, i4, fp4, e8m0, i32, i64 };
+enum class Activation : Int { silu, gelu, gelu_tanh };
+
+// Weights in panels: see panels.py for the layout.
+struct Matrix {
+    const Byte* panels;
+    const int32_t* group_index;  // Null where groups are runs of `group_size` columns.
+    Int rows, columns;
+    Number element, scale_type;
+    Int groups, group_size;  // No groups means dense.
+    Int zero_points, row_scales, may_round_inputs;
+    Int panel_bytes;
+};
+
+struct LinearCall {
+    const void* x;
+    Int x_stride, tokens;
+    void* out;
+    Number dtype;
+    const void* bias;
+    Matrix weight;
+};
+
+struct MoECall {
+    const void* x;
+    Int x_stride, tokens;
+    const int32_t* expert_ids;
+    Int ids_stride;
+    const float* expert_weights;
+    Int weights_stride;
+    void* out;
+    Number dtype;
+    Activation activation;
+    Int experts, top_k;
+    Matrix gate, up, down;
+};
+
+// [tokens, heads, size]
+struct Heads {
+    const void* data;
+    Int token_stride, head_stride;
+};
+
+struct AttentionCall {
+    Heads q, k, v;
+    Int tokens;
+    void* out;
+    Byte* cache;
+    Int page_stride;
+    const int32_t *query_starts, *lengths, *page_table;
+    const int64_t* slots;
+    Int sequences, table_stride;
+    Number dtype, cache_type;
+    Int heads, kv_heads, head_size, page_size, row_bytes, window;
+    double scale, soft_cap;
+};
+
+struct NormCall {
+    Heads x;
+    Int tokens, heads;
+    const void* residual;
+    Int residual_stride;
+    const float *weight, *bias;
+    void *out, *total;
+    Number dtype;
+    Int width, centered;
+    double eps, input_scale;
+};
+
+struct RotaryCall {
+    Heads q, k;
+    Int tokens, q_heads, k_heads;
+    const float *cos, *sin;
+    Int cos_stride, sin_stride;
+    void *q_out, *k_out;
+    Number dtype;
+    Int head_size, rotary_size, interleaved;
+};
+
+struct ActivationCall {
+    const void *gate, *up;
+    Int gate_stride, up_stride, tokens;
+    void* out;
+    Number dtype;
+    Activation activation;
+    Int width;
+};
+
+// The kernels of one instruction set.
+struct Kernels {
+    void (*linear)(const LinearCall&);
+    void (*moe)(const MoECall&);
+    void (*attention)(const AttentionCall&);
+    void (*norm)(const NormCall&);
+    void (*rotary)(const RotaryCall&);
+    void (*activation)(const ActivationCall&);
+    // Adds `parts` arrays that lie `stride` bytes apart, in order.
+    void (*sum)(Number dtype, const Byte* first, Int stride, Int parts, Int count, void* out);
+    // Multiplies in registers alone and returns the operations done, to measure the peak rate.
+    Int (*spin_arithmetic)(Number inputs, Int rounds);
+    // Reads memory in order, to measure its bandwidth.
+    void (*read_memory)(const Byte* data, Int bytes);
+};
+
+// A failure that Python raises as an exception.
+struct Failure {
+    char message[200];
+};
+[[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
+
+constexpr Int bits_of(Number type) {
+    switch (type) {
+        case Number::i64: return 64;
+        case Number::f32:
+        case Number::i32: return 32;
+        case Number::f16:
+        case Number::bf16: return 16;
+        case Number::i4:
+        case Number::fp4: return 4;
+        default: return 8;
+    }
+}
+constexpr Int bytes_of(Number type) { return bits_of(type) / 8; }
+constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
+constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
+constexpr Int least(Int a, Int b) { return a < b ? a : b; }
+constexpr Int most(Int a, Int b) { return a > b ? a : b; }

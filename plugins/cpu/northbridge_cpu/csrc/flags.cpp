@@ -1,0 +1,1 @@
+// Empty: compiling it tells setup.py whether the compiler knows an instruction set.

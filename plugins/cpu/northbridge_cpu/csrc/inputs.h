@@ -1,0 +1,89 @@
+// Activations, rewritten once a call into the form that the tiles read.
+#pragma once
+
+#include "tile.h"
+
+namespace {
+
+// Matrices and inputs are padded with zeros to whole blocks of columns.
+constexpr int BLOCK = 32;
+
+enum class Form { floats, pairs, rounded };
+
+// Inputs rounded to int8. Each block has its own scale, so an outlier coarsens only its neighbours.
+struct RoundedBlock {
+    int8_t values[BLOCK];
+    float scale;
+    int32_t offset;  // Takes the weights' zero point out of a dot product with these values.
+};
+
+constexpr Int chunk_columns(Form form) {
+    if (form == Form::rounded) return CHUNK * 4 / sizeof(RoundedBlock) * BLOCK;
+    return form == Form::pairs ? 2 * CHUNK : CHUNK;
+}
+
+INLINE void round_block(const Floats* values, Number element, RoundedBlock& block) {
+    Floats peak = magnitude(values[0]), poison = values[0] * 0.f;
+    for (int v = 1; v < BLOCK / LANES; v++)
+        peak = larger(peak, magnitude(values[v])), poison += values[v] * 0.f;
+    const float highest = lane_max(peak), factor = highest > 1e-30f ? 127 / highest : 0;
+    Floats total = poison;
+    for (int v = 0; v < BLOCK / LANES; v++) {
+        Ints codes = nearest(values[v] * factor);
+        total += to_floats(codes);
+        store(block.values + v * LANES, low_bytes(Words(codes)));
+    }
+    // An input that is not finite makes the sum NaN, and must not come out as a plausible number.
+    const float sum = lane_sum(total);
+    block.scale = sum == sum ? highest / 127 : sum;
+    block.offset = sum == sum ? int32_t(sum) * (element == Number::i4 ? -8 : -128) : 0;
+    if (element != Number::i4) return;
+    // A word's low nibbles are its even columns and its high nibbles the odd ones.
+    for (int i = 0; i < BLOCK; i += 8) {
+        uint64_t bytes = load<uint64_t>(block.values + i);
+        uint64_t moved = (bytes ^ bytes >> 8) & 0x0000FF000000FF00;
+        bytes ^= moved | moved << 8;
+        moved = (bytes ^ bytes >> 16) & 0x00000000FFFF0000;
+        store(block.values + i, bytes ^ (moved | moved << 16));
+    }
+}
+
+// Laid out as [chunk of columns][token][CHUNK words].
+struct Inputs {
+    uint32_t* words;
+    Int tokens;
+    Form form;
+
+    static Int words_per_token(Form form, Int columns) {
+        return ceil_div(columns, chunk_columns(form)) * CHUNK;
+    }
+    uint32_t* at(Int chunk, Int token) const { return words + (chunk * tokens + token) * CHUNK; }
+
+    // `element` is that of the weights, which matters only to the rounded form.
+    void set(Int token, Array x, Int columns, Number element = Number::i8) const {
+        choose<Form::floats, Form::pairs, Form::rounded>(form, [&](auto form) {
+            constexpr Int step = chunk_columns(form);
+            for (Int first = 0; first < columns; first += step)
+                set_chunk<form>(at(first / step, token), x + first, least(step, columns - first),
+                                element);
+        });
+    }
+
+  private:
+    template <Form FORM>
+    static INLINE void set_chunk(uint32_t* out, Array x, Int columns, Number element) {
+        for (Int first = 0; first < columns; first += BLOCK) {
+            Floats values[BLOCK / LANES];
+        UNROLL for (int v = 0; v < BLOCK / LANES; v++) {
+                const Int column = first + v * LANES;
+                values[v] = x.get(column, columns);
+                if constexpr (FORM == Form::floats) store(out + column, values[v]);
+                if constexpr (FORM == Form::pairs) store(out + column / 2, to_bf16(values[v]));
+            }
+            if constexpr (FORM == Form::rounded)
+                round_block(values, element, reinterpret_cast<RoundedBlock*>(out)[first / BLOCK]);
+        }
+    }
+};
+
+}  // namespace

@@ -1,0 +1,53 @@
+// Compiled once for each instruction set, with KERNELS naming the table that results.
+#include "activation.h"
+#include "attention_decode.h"
+#include "attention_prefill.h"
+#include "linear.h"
+#include "moe.h"
+#include "norm.h"
+#include "probes.h"
+#include "rotary.h"
+
+namespace {
+
+void attention(const AttentionCall& call) {
+    parallel(call.tokens, call.tokens * call.kv_heads * call.head_size * 4, [&](Int token) {
+        const Int page = call.slots[token] / call.page_size,
+                  slot = call.slots[token] % call.page_size;
+        for (Int head = 0; head < call.kv_heads; head++) {
+            Byte* row = key_row(call, page, head, slot);
+            write_row(call.cache_type, head_of(call.k, call.dtype, token, head), call.head_size,
+                      row);
+            write_row(call.cache_type, head_of(call.v, call.dtype, token, head), call.head_size,
+                      row + value_offset(call));
+        }
+    });
+    attend_decodes(call);
+    if (call.tokens > call.sequences) attend_prefills(call);
+}
+
+template <class T>
+void sum_integers(const Byte* first, Int stride, Int parts, Int count, T* out) {
+    for (Int i = 0; i < count; i++) {
+        out[i] = 0;
+        for (Int part = 0; part < parts; part++)
+            out[i] += load<T>(first + part * stride + i * sizeof(T));
+    }
+}
+
+void sum(Number dtype, const Byte* first, Int stride, Int parts, Int count, void* out) {
+    if (dtype == Number::i32) return sum_integers(first, stride, parts, count, (uint32_t*)out);
+    if (dtype == Number::i64) return sum_integers(first, stride, parts, count, (uint64_t*)out);
+    for (Int i = 0; i < count; i += LANES) {
+        Floats total{};
+        for (Int part = 0; part < parts; part++)
+            total += Array(first + part * stride, dtype).get(i, count);
+        Array(out, dtype).set(i, count, total);
+    }
+}
+
+}  // namespace
+
+extern const Kernels KERNELS;
+const Kernels KERNELS = {linear,           moe, attention,       norm,       rotary,
+                         gated_activation, sum, spin_arithmetic, read_memory};

@@ -1,0 +1,42 @@
+// x times a weight matrix, plus a bias.
+#pragma once
+
+#include "panel.h"
+
+namespace {
+
+// Tokens that pass each panel together. Their inputs should stay in the second cache.
+constexpr Int TOKEN_BLOCK = 192;
+
+void linear(const LinearCall& call) {
+    const Matrix& weight = call.weight;
+    const Form form = form_for(weight, call.dtype, call.tokens);
+    const Int words = call.tokens * Inputs::words_per_token(form, weight.columns);
+    const Inputs inputs{scratch<uint32_t>(Scratch::inputs, words), call.tokens, form};
+    parallel(call.tokens, words, [&](Int token) {
+        Array x = Array(call.x, call.dtype) + token * call.x_stride;
+        inputs.set(token, x, weight.columns, weight.element);
+    });
+
+    const Int panels = ceil_div(weight.rows, PANEL), blocks = ceil_div(call.tokens, TOKEN_BLOCK);
+    parallel(blocks * panels, panels * panel_cycles(weight, call.tokens), [&](Int task) {
+        const Int block = task / panels, panel = task % panels, rows = weight.rows;
+        const Int first = call.tokens * block / blocks;
+        const Int tokens = call.tokens * (block + 1) / blocks - first;
+        const Byte* bytes = weight.panels + panel * weight.panel_bytes;
+        alignas(64) float sums[TOKEN_BLOCK * PANEL];
+        multiply_panel(weight, bytes, bytes + weight.panel_bytes, inputs, first, tokens, sums);
+
+        Floats bias[VECTORS] = {};
+        if (call.bias)
+            for (int v = 0; v < VECTORS; v++)
+                bias[v] = Array(call.bias, call.dtype).get(panel * PANEL + v * LANES, rows);
+        Array out = Array(call.out, call.dtype) + first * rows;
+        for (Int token = 0; token < tokens; token++, out = out + rows)
+    UNROLL for (int v = 0; v < VECTORS; v++)
+                out.set(panel * PANEL + v * LANES, rows,
+                        load<Floats>(sums + token * PANEL + v * LANES) + bias[v]);
+    });
+}
+
+}  // namespace

@@ -1,0 +1,140 @@
+// Grouped experts: tokens are sorted by expert, so each expert's weights are read once.
+#pragma once
+
+#include "activation.h"
+#include "linear.h"
+
+namespace {
+
+// Consecutive sorted choices that share an expert.
+struct Run {
+    Int expert, first, count;
+};
+
+struct Routing {
+    Run* runs;
+    Int run_count = 0;
+    Int* choices;  // token * top_k + k, sorted by expert.
+
+    explicit Routing(const MoECall& call) {
+        const Int total = call.tokens * call.top_k, most_runs = call.experts + total / TOKEN_BLOCK;
+        choices = scratch<Int>(Scratch::schedule, total + call.experts + 3 * most_runs);
+        Int* cursors = choices + total;
+        runs = reinterpret_cast<Run*>(cursors + call.experts);
+        auto each_choice = [&](auto use) {
+            for (Int token = 0; token < call.tokens; token++)
+                for (Int k = 0; k < call.top_k; k++)
+                    use(token * call.top_k + k, call.expert_ids[token * call.ids_stride + k]);
+        };
+        std::memset(cursors, 0, call.experts * sizeof(Int));
+        each_choice([&](Int, int expert) {
+            if (expert < 0 || expert >= call.experts) fail("there is no expert %d", expert);
+            cursors[expert]++;
+        });
+        for (Int expert = 0, first = 0; expert < call.experts; expert++) {
+            const Int count = cursors[expert], parts = ceil_div(count, TOKEN_BLOCK);
+            for (Int part = 0; part < parts; part++) {
+                const Int start = count * part / parts, end = count * (part + 1) / parts;
+                runs[run_count++] = {expert, first + start, end - start};
+            }
+            cursors[expert] = first, first += count;
+        }
+        each_choice([&](Int choice, int expert) { choices[cursors[expert]++] = choice; });
+    }
+};
+
+// One of the three matrices of every expert, and the inputs that they multiply.
+struct Experts {
+    const Matrix& stack;
+    Number dtype;
+    uint32_t* words = nullptr;
+
+    Int panels() const { return ceil_div(stack.rows, PANEL); }
+    Int words_per_token() const {
+        // Runs differ in form, and each gets the room of the longest that it could have.
+        return Inputs::words_per_token(form_for(stack, dtype, TOKEN_BLOCK), stack.columns);
+    }
+    Int short_run_words() const {
+        return DECODING_TOKENS * Inputs::words_per_token(Form::floats, stack.columns);
+    }
+    Inputs inputs(const Run& run, Int index) const {
+        uint32_t* start = words + run.first * words_per_token() + index * short_run_words();
+        return {start, run.count, form_for(stack, dtype, run.count)};
+    }
+    const Byte* panel(const Run& run, Int index) const {
+        return stack.panels + (run.expert * panels() + index) * stack.panel_bytes;
+    }
+    void multiply(const Run& run, const Inputs& inputs, Int index, const Byte* following,
+                  float* sums) const {
+        Matrix matrix = stack;
+        if (matrix.group_index) matrix.group_index += run.expert * round_up(matrix.columns, BLOCK);
+        multiply_panel(matrix, panel(run, index), following, inputs, 0, run.count, sums);
+    }
+
+    // Fills the inputs with row(position) for each position among the sorted choices.
+    template <class Row>
+    void gather(const Routing& routing, Int total, const Row& row) {
+        const Int size = total * words_per_token() + routing.run_count * short_run_words();
+        words = scratch<uint32_t>(Scratch::inputs, size);
+        parallel(routing.run_count, total * words_per_token(), [&](Int index) {
+            const Run& run = routing.runs[index];
+            const Inputs packed = inputs(run, index);
+            for (Int i = 0; i < run.count; i++)
+                packed.set(i, row(run.first + i), stack.columns, stack.element);
+        });
+    }
+};
+
+void moe(const MoECall& call) {
+    const Routing routing(call);
+    const Int total = call.tokens * call.top_k, runs = routing.run_count;
+    Experts gate{call.gate, call.dtype}, up{call.up, call.dtype}, down{call.down, call.dtype};
+    gate.gather(routing, total, [&](Int position) {
+        return Array(call.x, call.dtype) + routing.choices[position] / call.top_k * call.x_stride;
+    });
+
+    const Int panels = gate.panels(), width = panels * PANEL;
+    const Array hidden(scratch<Byte>(Scratch::hidden, total * width * bytes_of(call.dtype)),
+                       call.dtype);
+    const Int cycles = runs * panels * panel_cycles(call.gate, total / runs);
+    parallel(runs * panels, 2 * cycles, [&](Int task) {
+        const Run& run = routing.runs[task / panels];
+        const Inputs inputs = gate.inputs(run, task / panels);
+        const Int panel = task % panels, next = least(task + 1, runs * panels - 1);
+        alignas(64) float gates[TOKEN_BLOCK * PANEL], ups[TOKEN_BLOCK * PANEL];
+        gate.multiply(run, inputs, panel, up.panel(run, panel), gates);
+        up.multiply(run, inputs, panel, gate.panel(routing.runs[next / panels], next % panels),
+                    ups);
+        for (Int i = 0; i < run.count * PANEL; i += LANES)
+            hidden.set((run.first + i / PANEL) * width + panel * PANEL + i % PANEL,
+                       activate(call.activation, load<Floats>(gates + i)) * load<Floats>(ups + i));
+    });
+
+    // A task owns its outputs for every token, so experts are added in one order, without locks.
+    down.gather(routing, total, [&](Int position) { return hidden + position * width; });
+    parallel(down.panels(), cycles, [&](Int panel) {
+        float* totals = scratch<float>(Scratch::task, call.tokens * PANEL);
+        std::memset(totals, 0, call.tokens * PANEL * sizeof(float));
+        for (Int index = 0; index < runs; index++) {
+            const Run& run = routing.runs[index];
+            const Byte* following =
+                down.panel(routing.runs[(index + 1) % runs], panel + (index + 1) / runs);
+            alignas(64) float sums[TOKEN_BLOCK * PANEL];
+            down.multiply(run, down.inputs(run, index), panel, following, sums);
+            for (Int i = 0; i < run.count; i++) {
+                const uint32_t choice = routing.choices[run.first + i], top_k = call.top_k;
+                const float share =
+                    call.expert_weights[choice / top_k * call.weights_stride + choice % top_k];
+                float* sum = totals + choice / top_k * PANEL;
+    UNROLL for (int j = 0; j < PANEL; j += LANES)
+                    store(sum + j, load<Floats>(sum + j) + load<Floats>(sums + i * PANEL + j) * share);
+            }
+        }
+        const Int size = call.down.rows;
+        for (Int i = 0; i < call.tokens * PANEL; i += LANES)
+            (Array(call.out, call.dtype) + i / PANEL * size)
+                .set(panel * PANEL + i % PANEL, size, load<Floats>(totals + i));
+    });
+}
+
+}  // namespace

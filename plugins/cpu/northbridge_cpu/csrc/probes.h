@@ -1,0 +1,43 @@
+// The machine's limits, which benchmarks compare the kernels with.
+#pragma once
+
+#include "tile.h"
+
+namespace {
+
+template <class Sum, class Step>
+INLINE Int spin(Int rounds, const Step& step) {
+    constexpr int CHAINS = REGISTERS * 3 / 4;
+    Sum sums[CHAINS];
+    UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = Sum(splat(i));
+    for (Int round = 0; round < rounds; round++)
+        UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = in_register(step(sums[i]));
+    UNROLL for (int i = 0; i < CHAINS; i++) {
+        volatile Sum kept = sums[i];
+        (void)kept;
+    }
+    return rounds * CHAINS * LANES * 2;
+}
+
+Int spin_arithmetic(Number inputs, Int rounds) {
+    volatile float unknown = 0.5f;
+    const Floats factor = splat(unknown);
+    const Words word = Words(factor);
+    if (inputs == Number::i8 && WIDEST_DOT_CODE == 8)
+        return 4 * spin<Ints>(rounds, [&](Ints sum) { return dot_bytes(sum, word, word); });
+    if (inputs != Number::f32 && MULTIPLIES_PAIRS)
+        return 2 * spin<Floats>(rounds, [&](Floats sum) { return dot_pairs(sum, word, word); });
+    return spin<Floats>(rounds, [&](Floats sum) { return sum * factor + factor; });
+}
+
+void read_memory(const Byte* data, Int bytes) {
+    Words seen{};
+    for (Int i = 0; i + 64 <= bytes; i += 64) {
+        prefetch(data + i + 4096);
+        seen |= load<Words>(data + i);
+    }
+    volatile Words kept = seen;
+    (void)kept;
+}
+
+}  // namespace

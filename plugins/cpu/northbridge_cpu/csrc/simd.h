@@ -1,0 +1,272 @@
+// The one layer that knows instruction sets. Vectors are the compiler's own, so arithmetic,
+// comparisons and `?:` are written plainly; only what it does badly or not at all is spelled out.
+#pragma once
+
+#include <cstring>
+
+#include "calls.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define OUTLINED __attribute__((noinline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, REGISTERS = 32;
+#define X86(name) _mm512_##name
+using Raw = __m512i;
+#elif defined(__AVX2__)
+constexpr int LANES = 8, REGISTERS = 16;
+#define X86(name) _mm256_##name
+using Raw = __m256i;
+#else
+constexpr int LANES = 4, REGISTERS = 32;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef int16_t SignedHalves __attribute__((vector_size(2 * LANES)));
+typedef uint8_t Bytes __attribute__((vector_size(LANES)));
+typedef int8_t SignedBytes __attribute__((vector_size(LANES)));
+
+template <class T>
+INLINE T load(const void* from) {
+    T value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Words splat_word(const void* from) { return load<uint32_t>(from) + Words{}; }
+INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7FFFFFFF); }
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 3); }
+
+// Stops the compiler from loading a value again for each instruction that uses it.
+template <class T>
+INLINE T in_register(T value) {
+#if defined(X86)
+    asm("" : "+v"(value));
+#endif
+    return value;
+}
+
+INLINE Ints lane_numbers() {
+    static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load<Ints>(numbers);
+}
+
+// The bits of the nearest float with a narrower exponent and mantissa. The value must fit.
+template <int EXPONENT, int MANTISSA>
+INLINE Words narrow_float(Floats value) {
+    constexpr uint32_t BIAS = (1 << (EXPONENT - 1)) - 1, DROPPED = 23 - MANTISSA;
+    Words bits = Words(magnitude(value)), anchor = ((128 - BIAS + DROPPED) << 23) + Words{};
+    Words subnormal = Words(Floats(bits) + Floats(anchor)) - anchor;
+    Words rounded = bits + ((1 << (DROPPED - 1)) - 1) + (bits >> DROPPED & 1);
+    Words normal = (rounded - ((127 - BIAS) << 23)) >> DROPPED;
+    Words sign = Words(value) >> 31 << (EXPONENT + MANTISSA);
+    return sign | (bits < (128 - BIAS) << 23 ? subnormal : normal);
+}
+
+constexpr float FP4_VALUES[] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};
+
+// ---- Conversions and shuffles
+
+#if defined(X86)
+INLINE Floats larger(Floats a, Floats b) { return X86(max_ps)(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return X86(min_ps)(a, b); }
+INLINE Ints nearest(Floats value) { return Ints(X86(cvtps_epi32)(value)); }
+INLINE __m128i load_lane_bytes(const void* from) {
+    return LANES == 16 ? load<__m128i>(from) : _mm_cvtsi64_si128(load<int64_t>(from));
+}
+INLINE Ints load_bytes(const void* from) { return Ints(X86(cvtepu8_epi32)(load_lane_bytes(from))); }
+INLINE Ints load_signed_bytes(const void* from) {
+    return Ints(X86(cvtepi8_epi32)(load_lane_bytes(from)));
+}
+// Each run of four lanes gets its own sums of a, b, c and d.
+INLINE Floats fold_four(Floats a, Floats b, Floats c, Floats d) {
+    Floats ab = X86(unpacklo_ps)(a, b) + X86(unpackhi_ps)(a, b);
+    Floats cd = X86(unpacklo_ps)(c, d) + X86(unpackhi_ps)(c, d);
+    return X86(shuffle_ps)(ab, cd, 0x44) + X86(shuffle_ps)(ab, cd, 0xEE);
+}
+INLINE Floats swap_neighbours(Floats value) { return X86(permute_ps)(value, 0xB1); }
+#endif
+
+#if defined(__AVX512F__)
+INLINE Words widen(Halves value) { return Words(_mm512_cvtepu16_epi32(__m256i(value))); }
+INLINE Halves narrow(Words value) { return Halves(_mm512_cvtepi32_epi16(Raw(value))); }
+INLINE Bytes low_bytes(Words value) { return Bytes(_mm512_cvtepi32_epi8(Raw(value))); }
+INLINE Halves load_bytes_as_halves(const void* from) {
+    return Halves(_mm256_cvtepi8_epi16(load_lane_bytes(from)));
+}
+INLINE Floats from_f16(Halves value) { return _mm512_cvtph_ps(__m256i(value)); }
+INLINE Halves to_f16(Floats value) { return Halves(_mm512_cvtps_ph(value, 0)); }
+// These two read only the low four bits of each lane.
+INLINE Floats from_fp4(Words codes) {
+    return _mm512_permutexvar_ps(Raw(codes), load<Floats>(FP4_VALUES));
+}
+INLINE Floats from_nibble(Words codes) {
+    return _mm512_permutexvar_ps(Raw(codes), to_floats(lane_numbers()));
+}
+// Finishes LANES / 4 results of `fold_four`: lane i gets the sum of the i-th vector folded.
+INLINE Floats join_folds(const Floats* folds) {
+    auto join = [](Floats a, Floats b) -> Floats {
+        return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xDD);
+    };
+    return join(join(folds[0], folds[1]), join(folds[2], folds[3]));
+}
+INLINE float lane_sum(Floats value) { return _mm512_reduce_add_ps(value); }
+INLINE float lane_max(Floats value) { return _mm512_reduce_max_ps(value); }
+
+#elif defined(__AVX2__)
+INLINE Words widen(Halves value) { return Words(_mm256_cvtepu16_epi32(__m128i(value))); }
+INLINE Halves narrow(Words value) {
+    Raw low = Raw(value & 0xFFFF);
+    return Halves(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
+INLINE Bytes low_bytes(Words value) {
+    __m128i halves = __m128i(narrow(value & 0xFF));
+    return Bytes(_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+}
+INLINE Halves load_bytes_as_halves(const void* from) {
+    return Halves(_mm_cvtepi8_epi16(load_lane_bytes(from)));
+}
+INLINE Floats from_f16(Halves value) { return _mm256_cvtph_ps(__m128i(value)); }
+INLINE Halves to_f16(Floats value) { return Halves(_mm256_cvtps_ph(value, 0)); }
+INLINE Floats from_fp4(Words codes) {
+    Floats size = _mm256_permutevar8x32_ps(load<Floats>(FP4_VALUES), Raw(codes));
+    return Floats(Words(size) | (codes << 28 & 0x80000000));
+}
+INLINE Floats from_nibble(Words codes) { return to_floats(Ints(codes & 15)); }
+INLINE Floats join_folds(const Floats* folds) {
+    return _mm256_permute2f128_ps(folds[0], folds[1], 0x20) +
+           _mm256_permute2f128_ps(folds[0], folds[1], 0x31);
+}
+INLINE float lane_sum(Floats value) {
+    value += _mm256_permute2f128_ps(value, value, 1);
+    value += _mm256_permute_ps(value, 0x4E);
+    return value[0] + value[1];
+}
+INLINE float lane_max(Floats value) {
+    value = larger(value, _mm256_permute2f128_ps(value, value, 1));
+    value = larger(value, _mm256_permute_ps(value, 0x4E));
+    return larger(value, swap_neighbours(value))[0];
+}
+
+#else
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+INLINE Ints nearest(Floats value) { return Ints(value + 0x1.8p23f) - 0x4B400000; }
+INLINE Ints load_bytes(const void* from) {
+    return __builtin_convertvector(load<Bytes>(from), Ints);
+}
+INLINE Ints load_signed_bytes(const void* from) {
+    return __builtin_convertvector(load<SignedBytes>(from), Ints);
+}
+INLINE Words widen(Halves value) { return __builtin_convertvector(value, Words); }
+INLINE Halves narrow(Words value) { return __builtin_convertvector(value, Halves); }
+INLINE Bytes low_bytes(Words value) { return __builtin_convertvector(value, Bytes); }
+INLINE Halves load_bytes_as_halves(const void* from) {
+    return Halves(__builtin_convertvector(load<SignedBytes>(from), SignedHalves));
+}
+INLINE Floats from_f16(Halves value) {
+    Words bits = widen(value), size = (bits & 0x7FFF) << 13;
+    Words finite = Words(Floats(size) * 0x1p112f);
+    return Floats((size >= 0x0F800000 ? size | 0x7F800000 : finite) | (bits & 0x8000) << 16);
+}
+INLINE Halves to_f16(Floats value) {
+    Floats held = larger(smaller(value, splat(65536)), splat(-65536));
+    return narrow(value == value ? narrow_float<5, 10>(held) : 0x7E00 + Words{});
+}
+INLINE Floats from_fp4(Words codes) {
+    codes &= 15;
+    return Floats{FP4_VALUES[codes[0]], FP4_VALUES[codes[1]], FP4_VALUES[codes[2]],
+                  FP4_VALUES[codes[3]]};
+}
+INLINE Floats from_nibble(Words codes) { return to_floats(Ints(codes & 15)); }
+INLINE float lane_sum(Floats value) { return (value[0] + value[1]) + (value[2] + value[3]); }
+INLINE Floats swap_neighbours(Floats v) { return Floats{v[1], v[0], v[3], v[2]}; }
+INLINE float lane_max(Floats value) {
+    value = larger(value, swap_neighbours(value));
+    return value[0] > value[2] ? value[0] : value[2];
+}
+INLINE Floats fold_four(Floats a, Floats b, Floats c, Floats d) {
+    return Floats{lane_sum(a), lane_sum(b), lane_sum(c), lane_sum(d)};
+}
+INLINE Floats join_folds(const Floats* folds) { return folds[0]; }
+#endif
+
+// ---- bfloat16. A pair is two of them in one word, the earlier in the low bits.
+
+INLINE Floats from_bf16(Halves value) { return Floats(widen(value) << 16); }
+
+#if defined(__AVX512BF16__)
+constexpr bool MULTIPLIES_PAIRS = true;
+INLINE Halves to_bf16(Floats value) { return Halves(_mm512_cvtneps_pbh(value)); }
+INLINE Words make_pairs(Floats first, Floats second) {
+    Ints order = lane_numbers() * 0x10001 + (16 << 16);
+    return Words(_mm512_permutexvar_epi16(Raw(order), Raw(_mm512_cvtne2ps_pbh(second, first))));
+}
+INLINE Floats dot_pairs(Floats sum, Words a, Words b) {
+    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+}
+#else
+constexpr bool MULTIPLIES_PAIRS = false;
+INLINE Halves to_bf16(Floats value) {
+    Words bits = Words(value);
+    return narrow(value == value ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0 + Words{});
+}
+INLINE Words make_pairs(Floats first, Floats second) {
+    return widen(to_bf16(first)) | widen(to_bf16(second)) << 16;
+}
+INLINE Floats dot_pairs(Floats sum, Words a, Words b) {
+    return sum + Floats(a << 16) * Floats(b << 16) + Floats(a & ~0xFFFFu) * Floats(b & ~0xFFFFu);
+}
+#endif
+
+// ---- Dot products of four unsigned bytes with four signed ones, eight of them to a sum.
+
+#if defined(__AVX512VNNI__)
+constexpr int WIDEST_DOT_CODE = 8;
+INLINE Ints start_dots(Ints offset) { return offset; }
+INLINE Ints dot_bytes(Ints sum, Words codes, Words inputs) {
+    // The intrinsic makes GCC copy the sum between registers on every use.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(inputs));
+    return sum;
+}
+INLINE Ints finish_dots(Ints sum, Ints) { return sum; }
+#elif defined(X86)
+// Sums are kept in 16 bits, which only four-bit codes cannot overflow.
+constexpr int WIDEST_DOT_CODE = 4;
+INLINE Ints start_dots(Ints) { return Ints{}; }
+INLINE Ints dot_bytes(Ints sum, Words codes, Words inputs) {
+    return Ints(X86(add_epi16)(Raw(sum), X86(maddubs_epi16)(Raw(codes), Raw(inputs))));
+}
+INLINE Ints finish_dots(Ints sum, Ints offset) {
+    return Ints(X86(madd_epi16)(Raw(sum), X86(set1_epi16)(1))) + offset;
+}
+#else
+constexpr int WIDEST_DOT_CODE = 0;
+INLINE Ints start_dots(Ints offset) { return offset; }
+INLINE Ints dot_bytes(Ints sum, Words codes, Words inputs) {
+    for (int shift = 0; shift < 32; shift += 8)
+        sum += Ints(codes >> shift & 255) * (Ints(inputs << (24 - shift)) >> 24);
+    return sum;
+}
+INLINE Ints finish_dots(Ints sum, Ints) { return sum; }
+#endif
+
+}  // namespace

@@ -1,0 +1,114 @@
+// The register tile under linear layers, experts and prefill attention.
+//
+// A panel is PANEL outputs side by side: for each step along the inputs, one word an output. A word
+// is a float or a bfloat16 pair. A tile multiplies a panel by a few tokens, whose words are
+// broadcast, into sums[token][PANEL], so nothing is ever added across lanes.
+#pragma once
+
+#include "numbers.h"
+
+namespace {
+
+constexpr int PANEL = 32, VECTORS = PANEL / LANES;
+constexpr int TILE_TOKENS = REGISTERS * 3 / 4 / VECTORS;
+// Steps taken at once: a chunk of a panel stays in the first cache while the tokens pass.
+constexpr int CHUNK = 128;
+
+// Memory that will be needed later, fetched a little at a time so that it hides under arithmetic.
+struct Lookahead {
+    const Byte* next = nullptr;
+    Int stride = 0;
+
+    // Spreads `bytes` over this many fetches.
+    static Lookahead over(const Byte* start, Int bytes, Int fetches) {
+        return {start, Int(uint32_t(bytes + fetches - 1) / uint32_t(fetches))};
+    }
+    template <int FETCHES>
+    INLINE void fetch() {
+        UNROLL for (int i = 0; i < FETCHES; i++) prefetch(next), next += stride;
+    }
+};
+
+template <bool PAIRS>
+INLINE Floats multiply_add(Floats sum, Words a, Words b) {
+    return PAIRS ? dot_pairs(sum, a, b) : sum + Floats(a) * Floats(b);
+}
+
+// The running sums of a tile. With few tokens, steps alternate between copies of them, since each
+// multiply-add would otherwise wait for the one before.
+template <int TOKENS, int COPIES = (TOKENS * VECTORS <= 2 ? 4 : TOKENS * VECTORS <= 6 ? 2 : 1)>
+struct Sums {
+    static constexpr int copies = COPIES;
+    Floats at[COPIES][TOKENS][VECTORS];
+
+    INLINE Sums(const float* earlier, bool resume) {
+        UNROLL for (int c = 0; c < COPIES; c++)
+            UNROLL for (int t = 0; t < TOKENS; t++)
+                UNROLL for (int v = 0; v < VECTORS; v++)
+                    at[c][t][v] = resume && !c ? load<Floats>(earlier + t * PANEL + v * LANES)
+                                               : Floats{};
+    }
+    INLINE void write(float* sums) {
+        UNROLL for (int t = 0; t < TOKENS; t++)
+            UNROLL for (int v = 0; v < VECTORS; v++) {
+                UNROLL for (int c = 1; c < COPIES; c++) at[0][t][v] += at[c][t][v];
+                store(sums + t * PANEL + v * LANES, at[0][t][v]);
+            }
+    }
+};
+
+// Token t's word for step s is x[t * TOKEN_STRIDE + s * step_stride]. Steps come in fours.
+template <bool PAIRS, int TOKENS, int TOKEN_STRIDE>
+OUTLINED void tile(const uint32_t* panel, const uint32_t* x, Int step_stride,
+                                    Int steps, float* out, bool resume, Lookahead ahead) {
+    Sums<TOKENS> sums(out, resume);
+    const uint32_t* next_tile = x + TOKENS * TOKEN_STRIDE;
+    for (const uint32_t* end = panel + steps * PANEL; panel < end;) {
+        UNROLL for (int c = 0; c < sums.copies; c++, panel += PANEL, x += step_stride) {
+            if constexpr (TOKEN_STRIDE > 1) ahead.fetch<2>();
+            if constexpr (TOKEN_STRIDE > 1 && TOKENS > 6) prefetch(next_tile), next_tile += TOKENS;
+            // Whichever side is smaller stays in registers while the other passes through one.
+            if constexpr (TOKENS < VECTORS) {
+                Words inputs[TOKENS];
+                UNROLL for (int t = 0; t < TOKENS; t++) inputs[t] = splat_word(x + t * TOKEN_STRIDE);
+                UNROLL for (int v = 0; v < VECTORS; v++) {
+                    Words weights = in_register(load<Words>(panel + v * LANES));
+                    UNROLL for (int t = 0; t < TOKENS; t++)
+                        sums.at[c][t][v] = multiply_add<PAIRS>(sums.at[c][t][v], weights, inputs[t]);
+                }
+            } else {
+                Words weights[VECTORS];
+                UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = load<Words>(panel + v * LANES);
+                UNROLL for (int t = 0; t < TOKENS; t++) {
+                    Words input = splat_word(x + t * TOKEN_STRIDE);
+                    UNROLL for (int v = 0; v < VECTORS; v++)
+                        sums.at[c][t][v] = multiply_add<PAIRS>(sums.at[c][t][v], weights[v], input);
+                }
+            }
+        }
+    }
+    sums.write(out);
+}
+
+// Cuts the tokens into even tiles of at most MAX, and calls use(size, first token, tile's number).
+template <int MAX, class Use>
+INLINE void each_tile(Int tokens, const Use& use) {
+    const uint32_t tiles = ceil_div(tokens, MAX), size = tokens / tiles, longer = tokens % tiles;
+    for (Int index = 0, first = 0; index < tiles; first += size + (index < longer), index++)
+        choose_count<MAX>(size + (index < longer), [&](auto count) { use(count, first, index); });
+}
+
+// A panel times any number of tokens, fetching `bytes` at `later` meanwhile.
+template <bool PAIRS, int TOKEN_STRIDE>
+void multiply_tiles(const uint32_t* panel, const uint32_t* x, Int step_stride, Int steps,
+                    Int tokens, float* sums, bool resume, const Byte* later, Int bytes) {
+    const Int share = ceil_div(bytes, ceil_div(tokens, TILE_TOKENS));
+    const Int stride = Lookahead::over(later, share, 2 * steps).stride;
+    each_tile<TILE_TOKENS>(tokens, [&](auto count, Int first, Int index) {
+        tile<PAIRS, count, TOKEN_STRIDE>(panel, x + first * TOKEN_STRIDE, step_stride, steps,
+                                         sums + first * PANEL, resume,
+                                         {later + index * share, stride});
+    });
+}
+
+}  // namespace

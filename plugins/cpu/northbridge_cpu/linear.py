@@ -1,0 +1,114 @@
+"""Linear layers and grouped experts, in every encoding."""
+
+import torch
+from torch import Tensor
+
+from northbridge.backend import (
+    Hardware,
+    LinearKernel,
+    LinearSpec,
+    MoEKernel,
+    MoESpec,
+    PackedWeight,
+    TensorLayout,
+)
+from northbridge_cpu import native, panels
+from northbridge_cpu.base import ACTIVATIONS, DTYPES, Compiled, round_up
+from northbridge_cpu.native import NUMBERS, Op
+from northbridge_cpu.panels import PanelFormat
+
+
+def _thread_bytes(matrix: PanelFormat) -> int:
+    """One panel's scales and zero points as floats."""
+    return 8 * panels.PANEL * (matrix.encoding.groups(matrix.columns) + 4)
+
+
+class CpuLinear(Compiled, LinearKernel):
+    features = DTYPES | panels.FEATURES | {"bias"}
+    repacks = True
+
+    @staticmethod
+    def _format(spec: LinearSpec) -> PanelFormat:
+        return PanelFormat(spec.encoding, spec.outputs, spec.inputs, spec.dtype)
+
+    @classmethod
+    def alignment(cls, spec: LinearSpec, hardware: Hardware) -> int:
+        return panels.PANEL
+
+    @classmethod
+    def weight_layout(cls, spec: LinearSpec) -> dict[str, TensorLayout]:
+        bias = {"bias": TensorLayout((spec.outputs,), spec.dtype)} if spec.bias else {}
+        return cls._format(spec).layout() | bias
+
+    @classmethod
+    def workspace_bytes(cls, spec: LinearSpec, hardware: Hardware, tokens: int) -> int:
+        matrix = cls._format(spec)
+        return matrix.input_bytes(tokens) + hardware.compute_units * _thread_bytes(matrix)
+
+    def load(self, weight: PackedWeight, bias: Tensor | None) -> None:
+        matrix = self._format(self.spec)
+        self.tensors, self.bias = matrix.pack(weight), bias
+        words = matrix.words(self.tensors, self.spec.input_rounding == "int8")
+        self._fixed = (NUMBERS[self.spec.dtype], native.address(bias), *words)
+
+    def run(self, x: Tensor) -> Tensor:
+        tokens = x.shape[0]
+        out = native.empty((tokens, self.spec.outputs), x.dtype)
+        native.call(Op.LINEAR, x.data_ptr(), x.stride(0), tokens, out.data_ptr(), *self._fixed)
+        return out
+
+
+class CpuMoE(Compiled, MoEKernel):
+    features = DTYPES | panels.FEATURES | ACTIVATIONS
+    repacks = True
+
+    @staticmethod
+    def _formats(spec: MoESpec) -> dict[str, PanelFormat]:
+        widening = PanelFormat(spec.gate_up_encoding, spec.width, spec.hidden_size, spec.dtype)
+        narrowing = PanelFormat(spec.down_encoding, spec.hidden_size, spec.width, spec.dtype)
+        return {"gate": widening, "up": widening, "down": narrowing}
+
+    @classmethod
+    def alignment(cls, spec: MoESpec, hardware: Hardware) -> int:
+        return panels.PANEL
+
+    @classmethod
+    def weight_layout(cls, spec: MoESpec) -> dict[str, TensorLayout]:
+        return {
+            f"{role}.{name}": layout.stacked(spec.experts)
+            for role, matrix in cls._formats(spec).items()
+            for name, layout in matrix.layout().items()
+        }
+
+    @classmethod
+    def workspace_bytes(cls, spec: MoESpec, hardware: Hardware, tokens: int) -> int:
+        choices = tokens * spec.top_k
+        matrices = cls._formats(spec).values()
+        # Each run of one expert's tokens has room for four more.
+        runs = min(choices, spec.experts + choices // 128)
+        inputs = max(matrix.input_bytes(choices + 4 * runs) for matrix in matrices)
+        hidden = choices * (round_up(spec.width, panels.PANEL) * torch.float32.itemsize + 8)
+        by_thread = tokens * panels.PANEL * 4 + max(map(_thread_bytes, matrices))
+        return inputs + hidden + 32 * spec.experts + hardware.compute_units * by_thread
+
+    def load(self, gate: PackedWeight, up: PackedWeight, down: PackedWeight) -> None:
+        spec, weights = self.spec, {"gate": gate, "up": up, "down": down}
+        self.tensors: dict[str, Tensor] = {}
+        words = [NUMBERS[spec.dtype], native.ACTIVATIONS[spec.activation], spec.experts, spec.top_k]
+        for role, matrix in self._formats(spec).items():
+            packed = matrix.pack(weights[role])
+            self.tensors |= {f"{role}.{name}": tensor for name, tensor in packed.items()}
+            words += matrix.words(packed, spec.input_rounding == "int8")
+        self._fixed = tuple(words)
+
+    def run(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        out = native.empty(x.shape, x.dtype)
+        native.call(
+            Op.MOE,
+            *(x.data_ptr(), x.stride(0), x.shape[0]),
+            *(expert_ids.data_ptr(), expert_ids.stride(0)),
+            *(expert_weights.data_ptr(), expert_weights.stride(0)),
+            out.data_ptr(),
+            *self._fixed,
+        )
+        return out

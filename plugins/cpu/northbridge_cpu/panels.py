@@ -1,0 +1,126 @@
+"""Weights as the kernels read them: in panels of 32 rows, each one run of bytes.
+
+A panel holds its scales [group][row], zero points [group][row] and row scales, where the encoding
+has them, and ends with its elements [step along the columns][row]. A step is one element, or one
+32-bit word for the types that processors multiply a word at a time. Elements stay packed.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from northbridge.backend import DType, Encoding, PackedWeight, TensorLayout
+from northbridge_cpu import arena
+from northbridge_cpu.base import round_up
+from northbridge_cpu.native import NUMBERS, address
+
+PANEL = 32
+BLOCK = 32
+"""Columns are padded to a multiple of this."""
+
+FEATURES = frozenset(
+    {f"weights:{e}" for e in ("dense", "int8", "int4", "fp8_e4m3", "fp8_e5m2", "fp4_e2m1")}
+    | {f"scales:{s}" for s in ("float32", "float16", "bfloat16", "fp8_e4m3", "e8m0")}
+    | {"groups", "zero_points", "row_scales", "act_order", "inputs:int8"}
+)
+
+_STEP_TYPES = {"float16": torch.int16, "fp8_e4m3": torch.uint8, "fp8_e5m2": torch.uint8}
+
+
+@dataclass(frozen=True)
+class PanelFormat:
+    """Of one matrix, or of each expert's."""
+
+    encoding: Encoding
+    rows: int
+    columns: int
+    dtype: DType
+
+    def layout(self) -> dict[str, TensorLayout]:
+        tensors = {"panels": TensorLayout((-(-self.rows // PANEL), self._panel_bytes), "uint8")}
+        if self._indexed:
+            tensors["group_index"] = TensorLayout((round_up(self.columns, BLOCK),), "int32")
+        return tensors
+
+    def input_bytes(self, tokens: int) -> int:
+        """The most that the kernels' copy of this many inputs takes."""
+        return tokens * round_up(self.columns, 128) * 4
+
+    def pack(self, weight: PackedWeight) -> dict[str, Tensor]:
+        """The tensors of `layout`, with the experts' dimension in front if `weight` has one."""
+        experts = weight.data.shape[:-2]
+        layout = self.layout()["panels"]
+        panels = arena.zeroed_bytes(experts.numel() * layout.bytes).view(*experts, *layout.shape)
+        if experts:
+            for expert in range(experts[0]):
+                self._fill(panels[expert], weight.expert(expert))
+        else:
+            self._fill(panels, weight)
+        if not self._indexed:
+            return {"panels": panels}
+        index = torch.zeros((*experts, round_up(self.columns, BLOCK)), dtype=torch.int32)
+        if weight.group_index is not None:
+            index[..., : self.columns] = weight.group_index
+        else:
+            index[..., : self.columns] = torch.arange(self.columns) // self.encoding.group_size
+        return {"panels": panels, "group_index": index}
+
+    def words(self, tensors: dict[str, Tensor], may_round_inputs: bool) -> tuple[int, ...]:
+        """The fields of csrc/calls.h's Matrix."""
+        encoding = self.encoding
+        return (
+            *(address(tensors["panels"]), address(tensors.get("group_index"))),
+            *(self.rows, self.columns, NUMBERS[self._element], NUMBERS[encoding.scale_type]),
+            0 if encoding.element == "dense" else encoding.groups(self.columns),
+            0 if self._indexed else encoding.group_size or 0,
+            *(encoding.zero_points, encoding.row_scales, may_round_inputs, self._panel_bytes),
+        )
+
+    @property
+    def _element(self) -> str:
+        return self.dtype if self.encoding.element == "dense" else self.encoding.element
+
+    @property
+    def _indexed(self) -> bool:
+        """Each column's group is looked up, unless groups are runs of eight columns at a time."""
+        return bool(self.encoding.indexed_groups or (self.encoding.group_size or 0) % 8)
+
+    @property
+    def _row_element_bytes(self) -> int:
+        return self.encoding.layout(1, round_up(self.columns, BLOCK), self.dtype)["data"].bytes
+
+    @property
+    def _panel_bytes(self) -> int:
+        stored = self.encoding.layout(PANEL, self.columns, self.dtype)
+        header = sum(stored[n].bytes for n in ("scales", "zeros", "row_scales") if n in stored)
+        return round_up(header, 64) + PANEL * self._row_element_bytes
+
+    def _fill(self, panels: Tensor, weight: PackedWeight) -> None:
+        start = 0
+        row_scales = None if weight.row_scales is None else weight.row_scales[:, None]
+        for part in (weight.scales, weight.zeros, row_scales):
+            if part is not None:
+                end = start + PANEL * part.shape[1] * part.itemsize
+                _interleave(part, panels[:, start:end].view(part.dtype))
+                start = end
+
+        step_type = _STEP_TYPES.get(self._element, torch.int32)
+        data = weight.data.flatten().view(torch.uint8).view(self.rows, -1)
+        if data.shape[1] % step_type.itemsize or data.storage_offset() % step_type.itemsize:
+            data = torch.nn.functional.pad(data, (0, self._row_element_bytes - data.shape[1]))
+            data = data.clone() if data.storage_offset() else data
+        elements = panels[:, -PANEL * self._row_element_bytes :]
+        _interleave(data.view(step_type), elements.view(step_type))
+        if self._element == "int8":
+            # Integer dot products want one side unsigned.
+            elements ^= 0x80
+
+
+def _interleave(rows: Tensor, panels: Tensor) -> None:
+    """Writes [rows, steps] to [panels, steps or more * PANEL], with the rows side by side."""
+    target = panels.unflatten(1, (-1, PANEL))[:, : rows.shape[1]]
+    whole, rest = divmod(len(rows), PANEL)
+    target[:whole] = rows[: whole * PANEL].unflatten(0, (whole, PANEL)).transpose(1, 2)
+    if rest:
+        target[whole, :, :rest] = rows[-rest:].T
