@@ -1,0 +1,46 @@
+"""Intel cards. Sizes are from public reports of what the driver says, not from a probe of ours."""
+
+from northbridge.backend import DType, Hardware
+
+_KIB, _MIB, _GIB = 1 << 10, 1 << 20, 1 << 30
+
+TRITON_MATRIX_UNITS = "triton_matrix_units"
+"""The feature of cards whose matrix units Triton's `dot` reaches: those with 2D block loads."""
+
+
+def describe(
+    card: str,
+    arch: str,
+    memory_bytes: int,
+    xe_cores: int,
+    *,
+    block_loads: bool,
+    float64: bool,
+    libraries: frozenset[str] = frozenset({"triton", "xccl"}),
+) -> Hardware:
+    """A card without `block_loads` is an Alchemist or older, and gets the A770's limits."""
+    dtypes: tuple[DType, ...] = ("bfloat16", "float16", "float32")
+    abilities = {TRITON_MATRIX_UNITS: block_loads, "float64": float64}
+    return Hardware(
+        device="xpu",
+        card=card,
+        arch=arch,
+        memory_bytes=memory_bytes,
+        dtypes=dtypes if block_loads else dtypes[1:],
+        compute_units=xe_cores,
+        shared_memory_bytes=(128 if block_loads else 64) * _KIB,
+        max_allocation_bytes=None if block_loads else 4 * _GIB - _MIB,
+        features=frozenset(name for name, present in abilities.items() if present),
+        libraries=libraries,
+    )
+
+
+CARDS = {
+    card: describe(card, arch, mebibytes * _MIB, xe_cores, block_loads=newer, float64=newer)
+    for card, arch, mebibytes, xe_cores, newer in [
+        ("arc-a770", "acm-g10", 15_473, 32, False),
+        ("arc-b580", "bmg-g21", 11_605, 20, True),
+        # torch shows each of the Max 1550's two stacks as a card.
+        ("max-1550", "pvc", 65_536, 64, True),
+    ]
+}
