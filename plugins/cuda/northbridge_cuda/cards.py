@@ -25,7 +25,7 @@ def describe(
         compute_units=multiprocessors,
         shared_memory_bytes=shared_kib * 1024,
         features=frozenset({"fp8"} if capability >= 89 else ()),
-        libraries=libraries,
+        libraries=libraries if capability >= 80 else libraries - {"triton"},
     )
 
 

@@ -1,0 +1,46 @@
+"""AMD GPUs: the Triton kernels, hipBLASLt, RCCL and HIP graphs. It has never run on a card."""
+
+from typing import Any
+
+from northbridge.backend import Communicator, Device, Kernel, ProcessGroupCommunicator, hookimpl
+from northbridge_rocm.device import Rocm
+from northbridge_rocm.tuning import RocmTuning
+from northbridge_triton import BlasLinear, Fp8Linear, triton_kernels
+
+API_VERSION = 1
+
+
+class Hipblas(BlasLinear):
+    name = "hipblas"
+    devices = ("rocm",)
+
+
+class HipblasFp8(Fp8Linear):
+    name = "hipblas_fp8"
+    devices = ("rocm",)
+    tuning = RocmTuning()
+
+
+class Rccl(ProcessGroupCommunicator):
+    name = "rccl"
+    devices = ("rocm",)
+    priority = 10
+    # torch's name for RCCL.
+    backend = "nccl"
+    libraries = frozenset({"nccl"})
+    capturable = True
+
+
+@hookimpl
+def register_devices() -> list[Device]:
+    return [Rocm()]
+
+
+@hookimpl
+def register_kernels() -> list[type[Kernel[Any]]]:
+    return [Hipblas, HipblasFp8, *triton_kernels("rocm", RocmTuning())]
+
+
+@hookimpl
+def register_communicators() -> list[type[Communicator]]:
+    return [Rccl]

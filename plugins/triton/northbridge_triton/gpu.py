@@ -3,14 +3,16 @@
 import importlib.util
 import os
 import shutil
+import warnings
 import weakref
+from abc import abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from northbridge.backend import Device, Hardware, Memory, NorthbridgeError
+from northbridge.backend import Device, Hardware, Memory, NorthbridgeError, Probe
 
 _GPU_CLASSES = ("0x03", "0x12")
 
@@ -77,9 +79,54 @@ class GraphGpu(TorchGpu):
 
     torch_name = "cuda"
     captures = True
+    runtime: str
+    """The field of `torch.version` that is set in this vendor's builds."""
+    pci_vendor: int
+    driver_file: str
+    torch_remedy: str
+    driver_remedy: str
 
     def __init__(self) -> None:
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+
+    @abstractmethod
+    def describe(self, properties: Any, libraries: frozenset[str]) -> Hardware:
+        """A card, from torch's properties of it."""
+
+    def probe(self) -> Probe:
+        has_driver = Path(self.driver_file).exists()
+        present = has_driver or pci_cards(self.pci_vendor) > 0
+        if getattr(torch.version, self.runtime) is None:
+            problem = f"torch {torch.__version__} was built without {self.runtime.upper()}."
+            return Probe(problem=problem, remedy=self.torch_remedy, present=present)
+        with warnings.catch_warnings(record=True) as complaints:
+            warnings.simplefilter("always")
+            usable = torch.cuda.is_available()
+        if usable:
+            return self._found()
+        visible = os.environ.get(self.visible_devices_variable)
+        if complaints:
+            problem = str(complaints[0].message)
+        elif not has_driver:
+            problem = f"No driver was found: {self.driver_file} does not exist."
+        elif visible is None:
+            problem = f"torch found no usable card behind {self.driver_file}."
+        else:
+            return Probe(
+                problem=f"{self.visible_devices_variable}={visible!r} hides every card.",
+                remedy=f"Unset {self.visible_devices_variable}, or list cards that exist.",
+            )
+        return Probe(problem=problem, remedy=self.driver_remedy, present=present)
+
+    def _found(self) -> Probe:
+        no_triton = triton_problem()
+        working = {"triton": not no_triton, "nccl": torch.distributed.is_nccl_available()}
+        libraries = frozenset(name for name, works in working.items() if works)
+        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        hardware = tuple(self.describe(card, libraries) for card in cards)
+        too_old = {card.arch for card in hardware if card.libraries != libraries}
+        notices = [no_triton, *(f"The Triton kernels do not support {arch}." for arch in too_old)]
+        return Probe(hardware, notices=tuple(filter(None, notices)))
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()

@@ -1,0 +1,39 @@
+# `make test-gpu BIN=DIR` uses the environment whose python is in DIR, and installs nothing.
+BIN ?= .venv/bin
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+# What development is pinned to. With a vendor's torch already in .venv, pass PINS= to keep it.
+PINS ?= torch==2.13.0 "triton==3.7.1; sys_platform == 'linux'"
+NATIVE := setup.py $(wildcard plugins/cpu/northbridge_cpu/csrc/*)
+READY := $(if $(filter .venv/bin,$(BIN)),.venv/installed)
+READY_TO_TEST := $(READY:=-dev)
+
+.PHONY: serve lint test test-vendors test-gpu
+
+serve: $(READY)
+	$(BIN)/northbridge serve $(MODEL) $(FLAGS)
+
+lint: $(READY_TO_TEST)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+test-vendors: $(READY_TO_TEST)
+	$(BIN)/python -m pytest -q -m vendors --timeout 3600
+
+test-gpu: $(READY_TO_TEST)
+	$(BIN)/python -m northbridge conformance --jobs 8 --json gpu-conformance.json
+	$(BIN)/python -m pytest -q -m gpu -n 8 tests/gpu/test_on_card.py
+	$(BIN)/python benchmarks/gpu_kernels.py
+
+.venv/installed: pyproject.toml $(NATIVE)
+	test -d .venv || python3 -m venv .venv
+	.venv/bin/pip install -q $(PINS) -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	.venv/bin/pip install -q $(PINS) -e ".[dev,ray]"
+	touch $@

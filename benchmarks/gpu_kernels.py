@@ -1,0 +1,79 @@
+"""Times the kernels that the card that is present would use, as shares of its own limits.
+
+A workload's floor is its bytes over the best bandwidth, or its operations over the best bfloat16
+rate, whichever is longer. Both come from torch's kernels in this run.
+"""
+
+import torch
+from kernel_workloads import (
+    ENCODINGS,
+    activations,
+    attention_spec,
+    attention_work,
+    linear_spec,
+    linear_work,
+    moe_spec,
+    moe_work,
+    seconds,
+)
+
+from northbridge.backend import reasons_against
+from northbridge.config import EngineConfig
+from northbridge.planning.devices import choose_device
+from northbridge.registry import installed
+
+WORK = {"attention": attention_work, "linear": linear_work, "moe": moe_work}
+
+
+def workloads():
+    """A title, an interface, a spec and the step's sizes."""
+    for cache in ("auto", "fp8_e4m3", "int8_per_token_head", "int4_per_token_head"):
+        spec = attention_spec(32, 8, 128, cache)
+        yield f"decode 64 x 2048, 32/8 x 128, {cache}", "attention", spec, (64, 1, 2048)
+    yield "decode 1 x 32768, 32/8 x 128", "attention", attention_spec(32, 8, 128), (1, 1, 32768)
+    for heads in ((16, 8, 256), (16, 1, 512)):
+        title = "decode 32 x 4096, {}/{} x {}".format(*heads)
+        yield title, "attention", attention_spec(*heads), (32, 1, 4096)
+    for heads in ((32, 8, 128), (16, 8, 256), (16, 1, 512)):
+        title = "prefill 4096, {}/{} x {}".format(*heads)
+        yield title, "attention", attention_spec(*heads), (1, 4096, 4096)
+    for encoding in ENCODINGS:
+        spec = linear_spec(encoding, 28672, 4096, "fp8" if encoding == "fp8" else None)
+        for tokens in (1, 64, 4096):
+            yield f"28672 x 4096, {encoding}, {tokens} tokens", "linear", spec, (tokens,)
+    for encoding in ("bf16", "fp8", "nvfp4"):
+        spec = moe_spec(encoding, 128, 8, 2816, 704)
+        for tokens in (1, 64, 4096):
+            yield (
+                f"8 of 128 experts, 2816 x 704, {encoding}, {tokens} tokens",
+                "moe",
+                spec,
+                (tokens,),
+            )
+
+
+def main():
+    registry = installed()
+    hardware = choose_device(EngineConfig(model="none"), registry).hardware[0]
+    device = registry.devices[hardware.device]
+    where = device.activate(0, 1)
+    a, b = activations(where, 1 << 29), activations(where, 1 << 29)
+    bandwidth = 2 * a.nbytes / seconds([lambda: torch.neg(a, out=b)], device)
+    square = activations(where, 8192, 8192)
+    peak = 2 * 8192**3 / seconds([lambda: square @ square.T], device)
+    print(f"{hardware.card}: {bandwidth / 1e9:,.0f} GB/s, {peak / 1e12:.0f} TFLOP/s\n")
+    print("| Workload | Kernel | Microseconds | Floor / time |\n|---|---|--:|--:|")
+    for title, interface, spec, sizes in workloads():
+        candidates = registry.kernels(device.name, interface)
+        kernel = next(k for k in candidates if not reasons_against(k, spec, hardware))
+        if kernel.name == "reference":
+            print(f"| {title} | no fast kernel | | |")
+            continue
+        work = WORK[interface](kernel, spec, hardware, where, *sizes)
+        taken = seconds(work.calls, device)
+        floor = max(work.bytes / bandwidth, work.operations / peak)
+        print(f"| {title} | {kernel.name} | {taken * 1e6:,.0f} | {floor / taken:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

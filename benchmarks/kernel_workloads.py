@@ -1,0 +1,168 @@
+"""Kernel workloads at the sizes of real models, and how to time them on any device."""
+
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from northbridge.backend import (
+    AttentionBatch,
+    AttentionSpec,
+    Device,
+    Encoding,
+    LinearSpec,
+    MoESpec,
+    random_weight,
+    total_bytes,
+)
+
+ENCODINGS = {
+    "bf16": Encoding(),
+    "fp8": Encoding("fp8_e4m3"),
+    "int8": Encoding("int8"),
+    "int4": Encoding("int4", 32, "float16"),
+    "awq": Encoding("int4", 128, "float16", zero_points=True),
+    "nvfp4": Encoding("fp4_e2m1", 16, "fp8_e4m3", row_scales=True),
+}
+# Calls rotate over this much data, so that no cache holds it.
+COLD_BYTES = 200 << 20
+
+
+@dataclass(frozen=True)
+class Work:
+    """Calls to time in turn, and what one of them must at least read and compute."""
+
+    calls: list[Callable[[], Any]]
+    bytes: float
+    operations: float
+
+
+def activations(device: torch.device, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=device)
+
+
+def linear_spec(encoding: str, outputs: int, inputs: int, rounding=None) -> LinearSpec:
+    return LinearSpec(
+        dtype="bfloat16",
+        inputs=inputs,
+        outputs=outputs,
+        encoding=ENCODINGS[encoding],
+        input_rounding=rounding,
+    )
+
+
+def moe_spec(encoding: str, experts: int, top_k: int, hidden_size: int, width: int) -> MoESpec:
+    return MoESpec(
+        dtype="bfloat16",
+        experts=experts,
+        top_k=top_k,
+        hidden_size=hidden_size,
+        width=width,
+        activation="silu",
+        gate_up_encoding=ENCODINGS[encoding],
+        down_encoding=ENCODINGS[encoding],
+    )
+
+
+def attention_spec(heads: int, kv_heads: int, size: int, cache="auto") -> AttentionSpec:
+    return AttentionSpec(
+        dtype="bfloat16",
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=size,
+        page_size=16,
+        scale=size**-0.5,
+        cache_type=cache,
+    )
+
+
+def linear_work(kernel, spec: LinearSpec, hardware, device, tokens: int) -> Work:
+    held = total_bytes(kernel.weight_layout(spec))
+    weight = random_weight(spec.encoding, spec.outputs, spec.inputs, spec.dtype, device=device)
+    x = activations(device, tokens, spec.inputs)
+    calls = []
+    for _ in range(-(-COLD_BYTES // held)):
+        layer = kernel(spec, hardware, device)
+        layer.load(weight.map(torch.clone), None)
+        calls.append(lambda layer=layer: layer.run(x))
+    return Work(calls, held, 2 * tokens * spec.inputs * spec.outputs)
+
+
+def moe_work(kernel, spec: MoESpec, hardware, device, tokens: int) -> Work:
+    def experts(encoding, rows, columns):
+        one = random_weight(encoding, rows, columns, spec.dtype, device=device)
+        return one.stack([one] * spec.experts)
+
+    layer = kernel(spec, hardware, device)
+    widening = experts(spec.gate_up_encoding, spec.width, spec.hidden_size)
+    layer.load(widening, widening, experts(spec.down_encoding, spec.hidden_size, spec.width))
+    x = activations(device, tokens, spec.hidden_size)
+    routes = [torch.rand(tokens, spec.experts).topk(spec.top_k) for _ in range(8)]
+    used = sum(len(ids.unique()) for _, ids in routes) / len(routes)
+    on_device = [(ids.int().to(device), shares.to(device)) for shares, ids in routes]
+    return Work(
+        [lambda route=route: layer.run(x, *route) for route in on_device],
+        total_bytes(kernel.weight_layout(spec)) * used / spec.experts,
+        6 * tokens * spec.top_k * spec.hidden_size * spec.width,
+    )
+
+
+def attention_work(
+    kernel, spec: AttentionSpec, hardware, device, sequences: int, new: int, length: int
+) -> Work:
+    """`sequences` that are each `length` long, of which `new` tokens are this step's."""
+    layer, layout = kernel(spec, hardware, device), kernel.page_layout(spec)
+    pages = sequences * -(-length // spec.page_size)
+    table = (torch.randperm(pages) + 1).view(sequences, -1)
+
+    def step(count):
+        positions = torch.arange(length - count, length)
+        slots = table[:, positions // spec.page_size] * spec.page_size + positions % spec.page_size
+        starts = list(itertools.accumulate([count] * sequences, initial=0))
+        batch = AttentionBatch(
+            query_starts=torch.tensor(starts, dtype=torch.int32, device=device),
+            lengths=torch.full((sequences,), length, dtype=torch.int32, device=device),
+            page_table=table.int().to(device),
+            slots=slots.flatten().to(device),
+            decodes=sequences if count == 1 else 0,
+            host_query_starts=starts,
+            host_lengths=[length] * sequences,
+        )
+        heads = (spec.heads, spec.kv_heads, spec.kv_heads)
+        q, k, v = (activations(device, starts[-1], h, spec.head_size) for h in heads)
+        prepared = layer.prepare(batch)
+        return lambda cache: layer.run(q, k, v, cache, prepared)
+
+    filled = {name: page.stacked(pages + 1).empty(device) for name, page in layout.items()}
+    step(length)(filled)
+    held, run = pages * total_bytes(layout), step(new)
+    copies = min(-(-COLD_BYTES // held), 32)
+    caches = [{name: held.clone() for name, held in filled.items()} for _ in range(copies)]
+    pairs = sequences * new * (length - (new - 1) / 2)
+    calls = [lambda cache=cache: run(cache) for cache in caches]
+    return Work(calls, held, 4 * pairs * spec.heads * spec.head_size)
+
+
+def seconds(calls: list[Callable[[], Any]], device: Device) -> float:
+    """The median time of one call, replayed from a capture so that launching is left out."""
+    calls = calls * -(-8 // len(calls))
+
+    def run_all():
+        for call in calls:
+            call()
+
+    def timed(repeats):
+        device.synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            replay()
+        device.synchronize()
+        return (time.perf_counter() - start) / repeats
+
+    run_all()
+    replay = device.capture(run_all)
+    repeats = max(1, round(0.004 / min(timed(1), timed(1))))
+    return sorted(timed(repeats) for _ in range(3))[1] / len(calls)

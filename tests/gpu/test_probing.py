@@ -1,0 +1,48 @@
+"""What a user is told on a machine, and with a torch, that the plugin cannot use."""
+
+import pytest
+import torch
+
+from northbridge_cuda.device import Cuda
+from northbridge_rocm.device import Rocm
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a card")
+DEVICES = pytest.mark.parametrize("kind", [Cuda, Rocm])
+
+
+@pytest.fixture
+def built_for(monkeypatch):
+    def pretend(runtime):
+        for field in ("cuda", "hip"):
+            monkeypatch.setattr(torch.version, field, "9.9" if field == runtime else None)
+
+    return pretend
+
+
+@pytest.mark.parametrize(("kind", "other"), [(Cuda, "hip"), (Rocm, "cuda")])
+def test_a_card_beside_another_vendors_torch_is_present_but_unusable(kind, other, built_for):
+    built_for(other)
+    device = kind()
+    device.driver_file = __file__
+    probe = device.probe()
+    assert probe.present and not probe.hardware
+    assert "built without" in probe.problem and "pip install torch" in probe.remedy
+
+
+@DEVICES
+def test_a_missing_driver_is_named(kind, built_for, tmp_path):
+    built_for(kind.runtime)
+    device = kind()
+    device.driver_file = str(tmp_path / "absent")
+    probe = device.probe()
+    assert "No driver" in probe.problem and "container" in probe.remedy
+
+
+@DEVICES
+def test_hidden_cards_are_blamed_on_the_variable(kind, built_for, monkeypatch):
+    built_for(kind.runtime)
+    monkeypatch.setenv(kind.visible_devices_variable, "")
+    device = kind()
+    device.driver_file = __file__
+    probe = device.probe()
+    assert kind.visible_devices_variable in probe.problem and not probe.present

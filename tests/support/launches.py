@@ -1,0 +1,75 @@
+"""Runs a kernel on shapes alone, so that its launches can be compiled for an absent card."""
+
+import itertools
+
+import torch
+
+from northbridge.backend import AttentionBatch, PackedWeight, torch_dtype
+
+META = torch.device("meta")
+
+
+def _empty(shape, dtype):
+    return torch.empty(shape, dtype=torch_dtype(dtype), device=META)
+
+
+def _weight(encoding, rows, columns, dtype, *experts):
+    layouts = encoding.layout(rows, columns, dtype)
+    tensors = {name: _empty((*experts, *t.shape), t.dtype) for name, t in layouts.items()}
+    return PackedWeight(encoding, columns, **tensors)
+
+
+def _batch(new_tokens):
+    """Its tensors start anywhere in a buffer, and its table has any width, as a real step's do."""
+    starts = list(itertools.accumulate(new_tokens, initial=0))
+    sequences, tokens = len(new_tokens), starts[-1]
+
+    def anywhere(count, dtype):
+        return _empty((tokens % 3 + count,), dtype)[tokens % 3 :]
+
+    return AttentionBatch(
+        query_starts=anywhere(sequences + 1, "int32"),
+        lengths=anywhere(sequences, "int32"),
+        page_table=anywhere(sequences * tokens, "int32").view(sequences, tokens),
+        slots=anywhere(tokens, "int64"),
+        decodes=new_tokens.count(1),
+        host_query_starts=starts,
+        host_lengths=new_tokens,
+    )
+
+
+def launcher(kernel, spec, hardware):
+    """Gives a function that runs a step, from each sequence's number of new tokens."""
+    layer = kernel(spec, hardware, META)
+    if kernel.interface == "linear":
+        bias = _empty((spec.outputs,), spec.dtype) if spec.bias else None
+        layer.load(_weight(spec.encoding, spec.outputs, spec.inputs, spec.dtype), bias)
+    if kernel.interface == "moe":
+        sizes = (spec.width, spec.hidden_size)
+        gate = _weight(spec.gate_up_encoding, *sizes, spec.dtype, spec.experts)
+        layer.load(gate, gate, _weight(spec.down_encoding, *sizes[::-1], spec.dtype, spec.experts))
+
+    def run(new_tokens):
+        def x(*shape, dtype=spec.dtype):
+            return _empty((sum(new_tokens), *shape), dtype)
+
+        match kernel.interface:
+            case "attention":
+                cache = {n: t.stacked(9).empty(META) for n, t in kernel.page_layout(spec).items()}
+                kv = x(spec.kv_heads, spec.head_size)
+                step = layer.prepare(_batch(new_tokens))
+                layer.run(x(spec.heads, spec.head_size), kv, kv, cache, step)
+            case "linear":
+                layer.run(x(spec.inputs))
+            case "moe":
+                routes = (x(spec.top_k, dtype="int32"), x(spec.top_k, dtype="float32"))
+                layer.run(x(spec.hidden_size), *routes)
+            case "norm":
+                layer.run(x(spec.width), x(spec.width), _empty((spec.width,), "float32"), None)
+            case "rotary":
+                angles = x(spec.rotary_size // 2, dtype="float32")
+                layer.run(x(6, spec.head_size), x(2, spec.head_size), angles, angles)
+            case _:
+                layer.run(x(spec.width), x(spec.width))
+
+    return run
