@@ -16,7 +16,9 @@ IGNORE = ("lm_head", "re:.*router.*", r"re:.*\.gate$")
 _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 
 
-def write_compressed(dense_folder, folder, scheme, *, ignore=IGNORE, **weight_arguments):
+def write_compressed(
+    dense_folder, folder, scheme, *, ignore=IGNORE, layout=None, **weight_arguments
+):
     """Quantizes a float32 checkpoint into `folder`, and returns the dense twin's folder.
 
     `scheme` is a preset's name, such as "NVFP4", or a dict of config groups. Keyword arguments
@@ -32,7 +34,7 @@ def write_compressed(dense_folder, folder, scheme, *, ignore=IGNORE, **weight_ar
     quantization.apply_quantization_config(model, config, show_progress=False)
     modules = {n: m for n, m in model.named_modules() if hasattr(m, "quantization_scheme")}
     values = {f"{name}.weight": _calibrate(module) for name, module in modules.items()}
-    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor = ModelCompressor.from_pretrained_model(model, layout)
     compressor.compress_model(model)
     for name, module in modules.items():
         _check_decompressed(module, values[f"{name}.weight"])

@@ -45,7 +45,6 @@ class HubCommit:
                 name,
                 revision=self.commit,
                 cache_dir=self.cache_dir,
-                endpoint=constants.ENDPOINT,
                 etag_timeout=_TIMEOUT,
             )
         return Path(path)
@@ -112,9 +111,7 @@ class HubCommit:
         return _storage(self.cache_dir, self.repository)
 
     def _url(self, name: str) -> str:
-        return file_download.hf_hub_url(
-            self.repository, name, revision=self.commit, endpoint=constants.ENDPOINT
-        )
+        return file_download.hf_hub_url(self.repository, name, revision=self.commit)
 
     def _metadata(self, name: str) -> file_download.HfFileMetadata:
         with _explained(self.repository, self.revision):
@@ -175,9 +172,7 @@ def pin(repository: str, revision: str | None, download_dir: str | None) -> HubC
         )
     try:
         with _explained(repository, revision):
-            info = HfApi(constants.ENDPOINT).model_info(
-                repository, revision=revision, timeout=_TIMEOUT
-            )
+            info = HfApi().model_info(repository, revision=revision, timeout=_TIMEOUT)
     except HubUnreachable as error:
         if not (cached := _cached(repository, revision, cache_dir)):
             raise
@@ -220,7 +215,10 @@ def _explained(repository: str, revision: str) -> Iterator[None]:
             f"{repository} has no revision {revision!r}.",
             "Pass --revision with one of its branches, tags or commits.",
         ) from None
-    except Exception as error:
+    except Exception as raised:
+        error: BaseException = raised
+        if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+            error = error.__cause__
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
             raise NorthbridgeError(

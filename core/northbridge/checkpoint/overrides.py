@@ -1,5 +1,6 @@
 """`--hf-overrides`: changes to config.json."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,8 +9,9 @@ _ROTARY_KEYS = ("rope_parameters", "rope_scaling")
 
 def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Nested configs are merged, and any other value is replaced."""
-    result = dict(config)
-    for key, value in overrides.items():
+    # transformers changes nested dicts in place, and these belong to the caller.
+    result = copy.deepcopy(dict(config))
+    for key, value in copy.deepcopy(overrides).items():
         text = result.get("text_config")
         if (
             key.endswith("_config")

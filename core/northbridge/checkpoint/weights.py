@@ -14,6 +14,7 @@ from northbridge.backend import (
     Encoding,
     ModuleRole,
     PackedWeight,
+    decode,
     random_weight,
     torch_dtype,
 )
@@ -155,6 +156,9 @@ class WeightReader(Weights):
                 weight = format.read(located.module, storage, tensors, tall, wide)
             except ValueError as error:
                 raise NorthbridgeError(f"Cannot read {name}: {error}.", MISMATCH) from None
+            if encoding != storage.encoding:
+                scales = decode(weight.tensors["scales"], storage.encoding.scale_type)
+                weight = replace(weight, encoding=encoding, scales=scales)
             weight = weight.slice_rows(part.start - tall.start, part.stop - tall.start)
             return weight.slice_columns(columns.start - wide.start, columns.stop - wide.start)
 
@@ -224,12 +228,12 @@ class RandomWeights(Weights):
     def __init__(self, scheme: Scheme, dtype: DType, device: torch.device) -> None:
         super().__init__(scheme, dtype)
         self._device = device
-        self._generator = torch.Generator(device)
 
     def tensor(
         self, name: str, shape: Sequence[int], rows: range | None = None, dtype: DType | None = None
     ) -> Tensor:
-        noise = torch.rand(tuple(shape), generator=self._seeded(name), device=self._device)
+        _seed(name)
+        noise = torch.rand(tuple(shape), device=self._device)
         values = (noise - 0.5) / 8 + (0 if name.endswith("bias") else 1)
         values = values if rows is None else values[rows.start : rows.stop]
         return values.to(torch_dtype(dtype or self.dtype))
@@ -250,9 +254,9 @@ class RandomWeights(Weights):
             name, *shape, role=role, stacked=expert[1] if expert else 0
         )
         encoding = encoding.from_column(columns.start)
-        generator = self._seeded(f"{name} {rows.start} {columns.start}")
+        _seed(f"{name} {rows.start} {columns.start}")
         weight = random_weight(
-            encoding, len(rows), max(1, len(columns)), self.dtype, generator, self._device
+            encoding, len(rows), max(1, len(columns)), self.dtype, device=self._device
         )
         if weight.group_index is not None:
             # Projections that share an input share its order, as in real checkpoints.
@@ -278,8 +282,10 @@ class RandomWeights(Weights):
         weight = weight.pad(*pad_to) if pad_to else weight
         return weight.map(lambda tensor: tensor.expand(count, *tensor.shape).contiguous())
 
-    def _seeded(self, key: str) -> torch.Generator:
-        return self._generator.manual_seed(zlib.crc32(key.encode()))
+
+def _seed(key: str) -> None:
+    """Seeds the default generators, since not every device can make one of its own."""
+    torch.manual_seed(zlib.crc32(key.encode()))
 
 
 def _or_all(part: range | None, size: int) -> range:
