@@ -1,0 +1,237 @@
+"""The engine's own cost per step, on real workers whose kernels do nothing but wait.
+
+    python benchmarks/overhead.py [--step-ms 10] [--seconds 3] [--no-http]
+
+"front" is the processor time of the whole front process: scheduling, building and sending the
+batch, detokenizing, and handing each token to its asyncio reader or writing it as a server-sent
+event. "device idle" is a step's wall time less the kernels' wait, so it holds the worker's own
+Python and sampling, and whatever of the front's work was not overlapped.
+
+This file is also the plugin that the workers load.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import random
+import re
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+from torch import Tensor
+
+from northbridge import SamplingParams
+from northbridge.backend import (
+    AttentionKernel,
+    AttentionSpec,
+    Device,
+    HostDevice,
+    Kernel,
+    TensorLayout,
+    hookimpl,
+)
+from northbridge.config import EngineConfig
+from northbridge.engine.engine import Engine
+
+API_VERSION = 1
+WAIT_VARIABLE = "OVERHEAD_STEP_MS"
+TARGET_MS = {1: 0.3, 256: 3.0}
+CONTEXT, PROMPT, VOCAB, PAGES, ROUNDS = 2048, 200, 1024, 40_000, 5
+# So small that the reference's other kernels have next to nothing to do either.
+MODEL = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "vocab_size": VOCAB,
+    "max_position_embeddings": CONTEXT,
+}
+
+
+class IdleDevice(HostDevice):
+    name = "idle"
+    priority = -1
+
+
+class IdleAttention(AttentionKernel):
+    name = "idle"
+    devices = ("idle",)
+    features = frozenset({"*"})
+
+    @classmethod
+    def page_layout(cls, spec: AttentionSpec) -> dict[str, TensorLayout]:
+        return {"nothing": TensorLayout((1,), "uint8")}
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: Mapping[str, Tensor], step: Any
+    ) -> Tensor:
+        time.sleep(float(os.environ[WAIT_VARIABLE]) / 1000)
+        return q.contiguous()
+
+
+@hookimpl
+def register_devices() -> list[Device]:
+    return [IdleDevice()]
+
+
+@hookimpl
+def register_kernels() -> list[type[Kernel[Any]]]:
+    return [IdleAttention]
+
+
+def random_prompt(length: int = PROMPT) -> list[int]:
+    return random.choices(range(VOCAB), k=length)
+
+
+async def measure(
+    client: Callable[[], Awaitable[None]],
+    clients: int,
+    progress: Callable[[], tuple[float, float]],
+    processor_seconds: Callable[[], float],
+    seconds: float,
+) -> tuple[float, float]:
+    """Median processor and wall milliseconds a step. `progress` gives steps and prompt tokens."""
+    prefilled = progress()[1] + min(clients, 256) * PROMPT
+    tasks = [asyncio.ensure_future(client()) for _ in range(clients)]
+    while progress()[1] < prefilled:
+        await asyncio.sleep(0.1)
+    rounds = []
+    for _ in range(ROUNDS):
+        steps, used, began = progress()[0], processor_seconds(), time.perf_counter()
+        await asyncio.sleep(seconds / ROUNDS)
+        used, took = processor_seconds() - used, time.perf_counter() - began
+        steps = progress()[0] - steps
+        rounds.append((1000 * used / steps, 1000 * took / steps))
+    for task in tasks:
+        if not task.cancel():
+            raise SystemExit(f"A request ended early ({task.exception()}). Lower --seconds.")
+    await asyncio.sleep(0.5)
+    front, wall = map(statistics.median, zip(*rounds, strict=True))
+    return front, wall
+
+
+def measure_engine(engine: Engine, clients: int, seconds: float) -> tuple[float, float]:
+    async def client() -> None:
+        params = SamplingParams(max_tokens=None, ignore_eos=True)
+        with await engine.submit([random_prompt()], params) as stream:
+            async for _ in stream:
+                pass
+
+    def progress() -> tuple[float, float]:
+        stats = engine.stats()
+        return sum(stats.iteration_tokens_total.counts), stats.prompt_tokens
+
+    return asyncio.run(measure(client, clients, progress, time.process_time, seconds))
+
+
+def fill_prefix_cache(engine: Engine) -> None:
+    pages = engine.plan.pools[0].pages
+    prompts = [random_prompt(CONTEXT - 1) for _ in range(pages * engine.plan.page_size // CONTEXT)]
+    engine.start(engine.prepare(prompts, SamplingParams(max_tokens=1))).finished.wait()
+
+
+def measure_http(port: int, pid: int, clients: int, seconds: float) -> tuple[float, float]:
+    async def client() -> None:
+        request = {"prompt": random_prompt(), "max_tokens": CONTEXT - PROMPT}
+        body = json.dumps(request | {"stream": True, "ignore_eos": True})
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+        head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        with contextlib.closing(writer):
+            writer.write((head + body).encode())
+            while await reader.read(1 << 20):
+                pass
+
+    def progress() -> tuple[float, float]:
+        text = fetch(port, "/metrics")
+        names = ("iteration_tokens_total_count", "prompt_tokens_total")
+        steps, tokens = (float(re.findall(rf"\n\w+:{name}\S* (\S+)", text)[0]) for name in names)
+        return steps, tokens
+
+    times = psutil.Process(pid).cpu_times
+    return asyncio.run(measure(client, clients, progress, lambda: sum(times()[:2]), seconds))
+
+
+def fetch(port: int, path: str) -> str:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://127.0.0.1:{port}{path}", timeout=60) as reply:
+        return reply.read().decode()
+
+
+def serve(settings: dict[str, Any]) -> tuple[subprocess.Popen[bytes], int]:
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    flags = [f"--{name}={value}" for name, value in (settings | {"port": port}).items()]
+    command = [str(Path(sys.executable).with_name("northbridge")), "serve", *flags]
+    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while server.poll() is None:
+        with contextlib.suppress(OSError):
+            fetch(port, "/health")
+            return server, port
+        time.sleep(0.2)
+    raise SystemExit(f"The server did not start: {' '.join(command)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--step-ms", type=float, default=10, help="how long the kernels wait")
+    parser.add_argument("--seconds", type=float, default=3, help="for each case")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--no-http", action="store_true")
+    args = parser.parse_args()
+    paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    os.environ["NORTHBRIDGE_PLUGINS"] = Path(__file__).stem
+    os.environ[WAIT_VARIABLE] = str(args.step_ms)
+
+    def report(case: str, timing: tuple[float, float], against: str, base: float) -> float:
+        front, wall = timing
+        figures = f"{front:8.3f} {wall - args.step_ms:14.3f}"
+        print(f"{case:36} {figures}   {front / base:.2f} of {against}", flush=True)
+        return front
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(MODEL))
+        settings = {"model": folder, "tokenizer": args.tokenizer, "load_format": "dummy"}
+        settings |= {"device": "idle", "dtype": "float32", "block_size": 16, "max_num_seqs": 256}
+        settings |= {"max_num_batched_tokens": 8192, "num_gpu_blocks_override": PAGES}
+        print(f"{'':36} front ms  device idle ms")
+        with contextlib.closing(Engine(EngineConfig(**settings))) as engine:
+            fill_prefix_cache(engine)
+            for clients, target in TARGET_MS.items():
+                timing = measure_engine(engine, clients, args.seconds)
+                usual = report(f"{clients} running", timing, "the target", target)
+            timing = measure_engine(engine, 256 * 11, args.seconds)
+            report("256 running, 2,560 waiting", timing, "256 running", usual)
+        larger = EngineConfig(**settings | {"num_gpu_blocks_override": 10 * PAGES})
+        with contextlib.closing(Engine(larger)) as engine:
+            fill_prefix_cache(engine)
+            timing = measure_engine(engine, 256, args.seconds)
+            report("256 running, ten times the cache", timing, "256 running", usual)
+        if args.no_http:
+            return
+        server, port = serve(settings)
+        with server:
+            try:
+                for clients, target in TARGET_MS.items():
+                    timing = measure_http(port, server.pid, clients, args.seconds)
+                    report(f"{clients} running, over HTTP", timing, "the target", target)
+            finally:
+                server.terminate()
+
+
+if __name__ == "__main__":
+    main()

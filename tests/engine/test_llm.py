@@ -1,0 +1,149 @@
+"""`LLM` on real workers, with a tiny model that has a window layer and a full one."""
+
+import json
+import signal
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+import torch
+
+from northbridge import LLM, SamplingParams
+from northbridge.engine.stream import EngineError, Stream
+from northbridge.errors import NorthbridgeError, RequestError
+from tests.support.tiny import random_tokens, reference_logprobs, reference_model, tiny_model
+
+GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True, logprobs=2)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tiny_model("gemma3", tmp_path_factory.mktemp("gemma3"))
+    defaults = {"top_k": 1, "repetition_penalty": 1.4, "max_new_tokens": 12, "do_sample": True}
+    (folder / "generation_config.json").write_text(json.dumps(defaults | {"eos_token_id": 2}))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    sizes = {"block_size": 8, "num_gpu_blocks_override": 16, "max_num_batched_tokens": 24}
+    with LLM(folder, dtype=torch.float32, max_model_len=96, max_num_seqs=6, **sizes) as llm:
+        yield llm
+
+
+def test_windows_hold_through_chunks_the_prefix_cache_and_preemption(llm, folder):
+    stem = random_tokens(60)
+    prompts = [stem[:length] + random_tokens(3, seed=length) for length in (60, 41, 5, 17, 50, 0)]
+    results = llm.generate(prompts, GREEDY) + llm.generate(prompts[::-1], GREEDY)
+    for result in results:
+        (output,) = result.outputs
+        rows = reference_logprobs(folder, result.prompt_token_ids + output.token_ids)[-21:-1]
+        assert output.token_ids == rows.argmax(-1).tolist()
+        for row, scores in zip(rows, output.logprobs, strict=True):
+            assert [score.rank for score in scores.values()] == [1, 2]
+            ours = [score.logprob for score in scores.values()]
+            assert ours == pytest.approx(row[list(scores)].tolist(), abs=0.002)
+        assert output.cumulative_logprob == pytest.approx(rows.amax(-1).sum().item(), abs=0.01)
+    stats = llm.engine.stats()
+    assert stats.preemptions and stats.prefix_cache_hits and not stats.cache_usage
+
+
+def test_the_models_defaults_give_what_transformers_generates(llm, folder):
+    prompt = random_tokens(30, seed=5)
+    wanted = reference_model(folder).generate(torch.tensor([prompt]))[0, 30:].tolist()
+    assert llm.generate(prompt)[0].outputs[0].token_ids == wanted
+
+
+def test_prompts_in_every_shape(llm):
+    ids = llm.get_tokenizer().encode("the bridge")
+    shapes = ["the bridge", ids, {"prompt_token_ids": ids}, {"prompt": "the bridge"}]
+    results = llm.generate([*shapes, torch.tensor(ids)], GREEDY)
+    results += [llm.generate(shape, GREEDY)[0] for shape in shapes]
+    assert all(result.prompt_token_ids == ids for result in results)
+    assert [result.prompt for result in results[:2]] == ["the bridge", None]
+    text = llm.get_tokenizer().decode(results[0].outputs[0].token_ids, skip_special_tokens=True)
+    assert {result.outputs[0].text for result in results} == {text}
+    assert llm.generate([]) == []
+
+
+def test_each_prompt_may_have_its_own_settings(llm):
+    settings = [SamplingParams(n=3, seed=1), SamplingParams(max_tokens=500, ignore_eos=True)]
+    sampled, long = llm.generate(["a", [5] * 90], settings)
+    assert [output.index for output in sampled.outputs] == [0, 1, 2]
+    assert len({tuple(output.token_ids) for output in sampled.outputs}) == 3
+    assert llm.generate("a", settings[0])[0].outputs == sampled.outputs
+    assert (len(long.outputs[0].token_ids), long.outputs[0].finish_reason) == (6, "length")
+    with pytest.raises(RequestError, match="one for each of the 3 prompts"):
+        llm.generate(["a", "b", "c"], settings)
+
+
+def test_chat_uses_the_models_template(llm):
+    chats = [[{"role": "user", "content": text}] for text in ("Hello", "the river")]
+    results = llm.chat(chats, GREEDY)
+    for chat, result in zip(chats, results, strict=True):
+        wanted = llm.get_tokenizer().apply_chat_template(chat, add_generation_prompt=True)
+        assert result.prompt_token_ids == wanted["input_ids"]
+    assert llm.chat(chats[0], GREEDY)[0].outputs[0].text == results[0].outputs[0].text
+
+
+def test_the_progress_bar(llm, capsys):
+    llm.generate(["a", "b"], GREEDY, use_tqdm=False)
+    assert "Generating" not in capsys.readouterr().err
+    llm.generate(["a", "b"], GREEDY)
+    assert "2/2" in capsys.readouterr().err
+
+
+def test_ctrl_c_aborts_the_call_and_leaves_the_model_usable(llm, monkeypatch):
+    before = llm.generate("a", GREEDY)[0].outputs[0].token_ids
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Stream, "take", lambda self: signal.raise_signal(signal.SIGINT))
+        llm.generate(["b"] * 3000, GREEDY)
+    assert llm.generate("a", GREEDY)[0].outputs[0].token_ids == before
+    stats = llm.engine.stats()
+    assert stats.finished["abort"] > 2000 and not stats.waiting and not stats.cache_usage
+
+
+def test_a_seeded_answer_survives_a_killed_worker(llm):
+    params = SamplingParams(n=8, seed=4, max_tokens=80, ignore_eos=True, frequency_penalty=0.3)
+    undisturbed = llm.generate("the north", params)[0].outputs
+    enough = llm.engine.stats().generation_tokens + 30
+
+    def kill():
+        while llm.engine.stats().generation_tokens < enough:
+            threading.Event().wait(0.001)
+        psutil.Process(llm.engine._executor.pids[0]).kill()
+
+    (killer := threading.Thread(target=kill)).start()
+    assert llm.generate("the north", params)[0].outputs == undisturbed
+    killer.join()
+    assert llm.engine.stats().restarts == 1 and llm.engine.failure is None
+
+
+def test_a_missing_tokenizer_is_refused_at_the_start(folder, tmp_path):
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / name).symlink_to(folder / name)
+    with pytest.raises(NorthbridgeError, match="has no tokenizer"):
+        LLM(tmp_path)
+
+
+def test_a_script_with_no_main_guard_and_only_a_config(folder, tmp_path):
+    (tmp_path / "config.json").symlink_to(folder / "config.json")
+    (script := tmp_path / "script.py").write_text(
+        "from northbridge import LLM, SamplingParams\n"
+        f"llm = LLM({str(tmp_path)!r}, load_format='dummy', num_gpu_blocks_override=64)\n"
+        "result = llm.generate([4, 5], SamplingParams(max_tokens=7, ignore_eos=True))[0]\n"
+        "print(len(result.outputs[0].token_ids), *llm.engine._executor.pids)\n"
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    tokens, worker = map(int, done.stdout.split())
+    assert tokens == 7 and not psutil.pid_exists(worker)
+    assert "Traceback" not in done.stderr and "Rehearsal" in done.stderr
+
+
+def test_a_closed_model_says_so(llm):
+    """Last, since it closes the model that the others share."""
+    llm.close()
+    with pytest.raises(EngineError, match="shut down"):
+        llm.generate("a")
