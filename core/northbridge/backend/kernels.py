@@ -125,12 +125,13 @@ class AttentionKernel(Kernel[AttentionSpec]):
 
 class WeightKernel(Kernel[SpecT]):
     repacks: ClassVar[bool] = False
-    """`load` keeps a copy of its own, so a tied head cannot share the embedding's memory."""
+    """`load` keeps a copy of its own rather than the tensors that it is given."""
+    aligned_to: ClassVar[int] = 1
+    """The multiple in which the core splits and pads the widths that it is free to choose."""
 
     @classmethod
     def alignment(cls, spec: SpecT, hardware: Hardware) -> int:
-        """The multiple in which the core should split and pad widths that it is free to choose."""
-        return 1
+        return cls.aligned_to
 
     @classmethod
     @abstractmethod
@@ -140,6 +141,8 @@ class WeightKernel(Kernel[SpecT]):
 
 class LinearKernel(WeightKernel[LinearSpec]):
     interface = "linear"
+    gives_rows: ClassVar[bool] = False
+    """It implements `rows`. If a kernel repacks and does not, a tied embedding is held twice."""
 
     @classmethod
     def weight_layout(cls, spec: LinearSpec) -> dict[str, TensorLayout]:
@@ -154,6 +157,10 @@ class LinearKernel(WeightKernel[LinearSpec]):
     @abstractmethod
     def run(self, x: Tensor) -> Tensor:
         """[tokens, inputs] to [tokens, outputs]."""
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """The weight's rows at these int64 indices, dequantized: a tied embedding's look-up."""
+        raise TypeError(f"the linear kernel {self.name} does not set gives_rows")
 
 
 class MoEKernel(WeightKernel[MoESpec]):

@@ -1,7 +1,6 @@
 """Linear layers and fused MoE, both on one GEMM that reads every encoding."""
 
 import functools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -22,7 +21,7 @@ from northbridge_triton.launching import ceil_div, launch, power_of_two
 from northbridge_triton.ops import gated_activation
 from northbridge_triton.packing import (
     BITS,
-    chunk_columns,
+    WIDEST_CHUNK,
     packed_layout,
     repack,
     row_width,
@@ -150,18 +149,10 @@ def linear_workspace(spec: LinearSpec, tuning: Tuning, hardware: Hardware, token
     return max(rows * splits * (splits > 1) for rows, splits in parts) * spec.outputs * 4
 
 
-def _alignment(encodings: Sequence[Encoding]) -> int:
-    # Any width works. These waste no part of a stored chunk, and keep rows aligned for wide loads.
-    return max(chunk_columns(encoding.element) for encoding in encodings)
-
-
 class TritonLinear(Portable, LinearKernel):
     features = DTYPES | _ENCODINGS | {"bias"}
     repacks = True
-
-    @classmethod
-    def alignment(cls, spec: LinearSpec, hardware: Hardware) -> int:
-        return _alignment([spec.encoding])
+    aligned_to = WIDEST_CHUNK
 
     @classmethod
     def weight_layout(cls, spec: LinearSpec) -> dict[str, TensorLayout]:
@@ -183,10 +174,7 @@ class TritonLinear(Portable, LinearKernel):
 class TritonMoE(Portable, MoEKernel):
     features = DTYPES | _ENCODINGS | ACTIVATIONS
     repacks = True
-
-    @classmethod
-    def alignment(cls, spec: MoESpec, hardware: Hardware) -> int:
-        return _alignment([spec.gate_up_encoding, spec.down_encoding])
+    aligned_to = WIDEST_CHUNK
 
     @classmethod
     def weight_layout(cls, spec: MoESpec) -> dict[str, TensorLayout]:

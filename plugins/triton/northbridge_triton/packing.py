@@ -11,6 +11,8 @@ from northbridge_triton.launching import ceil_div
 
 BITS = {"dense": 0, "int4": 4, "fp4_e2m1": 4, "int8": 8, "fp8_e4m3": 8, "fp8_e5m2": 8}
 _CHUNK_WORDS = 8
+WIDEST_CHUNK = 64
+"""Columns. Any width works, but multiples of this waste no part of a stored chunk."""
 _REPACKED_AT_ONCE = 1 << 24
 
 

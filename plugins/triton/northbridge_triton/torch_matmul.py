@@ -21,10 +21,7 @@ class BlasLinear(LinearKernel):
     priority = 20
     features = DTYPES | {"weights:dense", "bias"}
     capturable = True
-
-    @classmethod
-    def alignment(cls, spec: LinearSpec, hardware: Hardware) -> int:
-        return 16
+    aligned_to = 16
 
     def run(self, x: Tensor) -> Tensor:
         return torch.nn.functional.linear(x, self.weight.data, self.bias)
@@ -41,6 +38,7 @@ class Fp8Linear(LinearKernel):
     )
     libraries: ClassVar[Set[str]] = frozenset({"triton"})
     capturable = True
+    aligned_to = 16
     tuning: ClassVar[Tuning] = Tuning()
 
     @classmethod
@@ -53,10 +51,6 @@ class Fp8Linear(LinearKernel):
             yield f"{spec.outputs} x {spec.inputs} is not in multiples of 16"
         if spec.inputs > WIDEST_ROW:
             yield f"{spec.inputs} inputs are over {WIDEST_ROW}"
-
-    @classmethod
-    def alignment(cls, spec: LinearSpec, hardware: Hardware) -> int:
-        return 16
 
     @classmethod
     def weight_layout(cls, spec: LinearSpec) -> dict[str, TensorLayout]:
