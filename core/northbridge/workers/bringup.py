@@ -124,7 +124,7 @@ class Bringup:
 
     def _environment(self) -> dict[str, str]:
         plan = self.plan
-        defaults = getattr(device_for(plan, self._registry), "environment", {})
+        defaults = device_for(plan, self._registry).environment
         kinds = [
             k for k in self._registry.communicators(plan.device) if k.name == plan.communicator
         ]
@@ -171,14 +171,14 @@ class Bringup:
         report = f"{phase} failed. {fault}"
         part = fault.part
         if part is None or part in self._excluded or self._closed:
-            raise WorkerFailure(report, fault.remedy)
+            raise WorkerFailure(report, fault.remedy) from None
         interface, name = part
         if name == "reference":
             hint = "That is the last resort, so the fault is likely in the model's code."
-            raise WorkerFailure(report, fault.remedy or hint)
+            raise WorkerFailure(report, fault.remedy or hint) from None
         if flag := _pinning_flag(self._config, part):
             remedy = f"It is pinned. Without {flag} {name}, the next candidate is tried."
-            raise WorkerFailure(report, f"{fault.remedy} {remedy}".strip())
+            raise WorkerFailure(report, f"{fault.remedy} {remedy}".strip()) from None
         if part == CAPTURE:
             self._config = replace(self._config, enforce_eager=True)
         else:
