@@ -28,6 +28,7 @@ def check_attention(
     history: int,
     prefill: int,
     crowd: int = 0,
+    followers: int = 0,
     gap: int = 0,
     pull: float = 1.5,
     far: bool = False,
@@ -35,13 +36,14 @@ def check_attention(
 ) -> None:
     """Runs prefills, a mixed step, decodes and then replays, each on the cache of those before.
 
-    `crowd` more sequences join the decodes. With `far`, pages lie beyond element 2**31.
+    `crowd` short sequences join the decodes, and `followers` long ones that share the history.
+    With `far`, pages lie beyond element 2**31.
     """
     size = spec.page_size
     lengths = [history, size - 1 or 1, history + prefill, prefill, 1, 3, *range(1, crowd + 1)]
     pages = sum(-(-(length + prefill + _SPARE_TOKENS) // size) for length in lengths[:6])
     pages += sum(-(-(length + _SPARE_TOKENS) // size) for length in lengths[6:])
-    rig = _Rig(bench, kernel_class, spec, pages, gap, pull, far)
+    rig = _Rig(bench, kernel_class, spec, pages + followers, gap, pull, far)
     pager = rig.pager
     long = pager.stream(history + prefill + _SPARE_TOKENS)
     short, brief = pager.stream(size + _SPARE_TOKENS), pager.stream(3)
@@ -59,6 +61,7 @@ def check_attention(
     rig.run("a mixed step", pager.step(mixed), measure=thorough)
 
     everyone = [short, twin, long, single, fresh, *(stream for stream, _ in others)]
+    everyone += [pager.stream(len(long.k), sharing=long, bar=2 * n) for n in range(followers)]
     rig.run("a step of decodes", pager.step([(s, 1) for s in everyone]), measure=thorough)
     if thorough:
         rig.run("a step of one token", pager.step([(long, 1)]))

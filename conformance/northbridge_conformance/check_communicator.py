@@ -83,8 +83,9 @@ def _ranks(
         raise Declined(f"not run: it needs {spec.ranks} cards")
     with contextlib.ExitStack() as cleanup:
         folder, children = cleanup.enter_context(tempfile.TemporaryDirectory()), []
+        environment = {**bench.target.environment(), **communicator.environment}
         for rank in range(started):
-            children.append(child := Child(serve_rank, communicator.environment))
+            children.append(child := Child(serve_rank, environment))
             cleanup.callback(child.stop)
             child.send((bench.target, bench.case_id, name, spec, rank, folder, scene))
         yield children

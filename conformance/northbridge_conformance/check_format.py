@@ -26,10 +26,10 @@ def format_cases(format: type[QuantFormat]) -> Iterator[Case]:
     known = [label for label, s in SAMPLES.items() if s.config["quant_method"] in format.names]
     for label in known:
         yield Case("format", name, label, check_known, options={"format": format, "label": label})
-    for index, config in enumerate(getattr(format, "examples", ())):
+    for index, config in enumerate(format.examples):
         options = {"format": format, "config": config}
         yield Case("format", name, f"example-{index}", check_example, options=options)
-    if not known and not getattr(format, "examples", ()):
+    if not known and not format.examples:
         yield Case("format", name, "example", _decline)
 
 

@@ -19,6 +19,7 @@ from northbridge_conformance import exact
 from northbridge_conformance.bench import Bench, Trial
 from northbridge_conformance.buffers import Buffers
 from northbridge_conformance.cases import require
+from northbridge_conformance.tolerance import Expected, noise
 
 _SMALL_TABLES_BYTES = 2048
 _MOST_EXPERTS_FILLED = 40
@@ -38,6 +39,8 @@ def check_linear(bench: Bench, kernel_class: Any, spec: LinearSpec, **how: Any) 
         return Trial({"x": x}, [exact.linear(x, weight, bias)])
 
     bench.exercise(kernel, trial_for, **how)
+    if kernel.gives_rows:
+        _check_rows(bench, kernel, weight)
     buffers.verify()
 
 
@@ -83,6 +86,23 @@ def check_moe(
             require(kept, f"it changed its input {name}")
 
 
+def _check_rows(bench: Bench, kernel: Any, weight: PackedWeight) -> None:
+    def draw() -> Tensor:
+        return torch.tensor([weight.rows - 1, 0, 0, *(bench.uniform(6) * weight.rows).long()])
+
+    def compare(what: str, result: Tensor, indices: Tensor) -> None:
+        want = torch.cat([weight.slice_rows(i, i + 1).dequantize() for i in indices.tolist()])
+        expected = Expected(want, want.abs().mean(1, keepdim=True))
+        bench.compare(what, result, expected, noise(kernel.spec.dtype, set()))
+
+    buffers, indices = Buffers(bench.torch_device), draw()
+    placed = buffers.place("indices", indices)
+    compare("rows", bench.run_guarded(kernel, buffers, lambda: kernel.rows(placed))[0], indices)
+    replay, indices = bench.capture(lambda: kernel.rows(placed)), draw()
+    buffers.refill(placed, indices)
+    compare("a replay of rows", replay()[0], indices)
+
+
 def _activations(bench: Bench, tokens: int, width: int, spread: float) -> Tensor:
     """Tokens differ in size, which shows a scale that was taken from the wrong one."""
     return bench.normal(tokens, width) * spread ** (2 * bench.uniform(tokens, 1) - 1)
@@ -126,8 +146,8 @@ def _stacked(
 
 
 def _check_holdings(bench: Bench, kernel: Any, given: PackedWeight) -> None:
-    alignment = kernel.alignment(kernel.spec, bench.hardware)
-    require(isinstance(alignment, int) and alignment > 0, f"its alignment is {alignment!r}")
+    multiple = kernel.aligned_to
+    require(isinstance(multiple, int) and multiple > 0, f"its aligned_to is {multiple!r}")
     held: dict[int, int] = {}
     for tensor in _tensors_within(kernel, depth=5):
         held[tensor.data_ptr()] = max(tensor.nbytes, held.get(tensor.data_ptr(), 0))

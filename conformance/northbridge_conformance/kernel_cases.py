@@ -63,10 +63,12 @@ _ROUNDED = [
     ("int8", "int8"),
     ("int4-g32", "int8"),
     ("fp8_e4m3", "fp8"),
+    ("fp8_e4m3-bfloat16", "fp8"),
     ("fp8_e4m3-g128", "fp8"),
     ("nvfp4", "fp4"),
 ]
 _EACH_KIND = ("dense", "int8", "int4-g128-zeros", "fp8_e4m3", "nvfp4")
+_MODEL_SIZED = [*((name, None) for name in _EACH_KIND), ("fp8_e4m3", "fp8")]
 _MIXTURES = 4
 
 
@@ -75,6 +77,10 @@ class CaseMaker:
 
     def __init__(self, hardware: Hardware, seed: int) -> None:
         self.dtypes, self.small = hardware.dtypes, hardware.emulated
+        # Kernels choose their tiles by size, so some paths run only on layers as large as a model's.
+        on_a_card = not hardware.uses_host_memory
+        self.model_sizes = (2816, 1408) if on_a_card else (1408, 704)
+        self.model_tokens = (1, 17, 40, 100, 300, *[1100] * on_a_card)
         self.random = random.Random(seed)
         self.turn = seed
 
@@ -149,9 +155,10 @@ def _attention(make: CaseMaker) -> Iterator[Case]:
         yield case(f"cache-{cache_type}", cache_type=cache_type)
         wide = {"head_size": make.pick([256, 512, 128]), "kv_heads": 1}
         yield case(f"cache-{cache_type}-window", cache_type=cache_type, window=20, **wide)
-    long = {"history": make.size(4500, 530), "thorough": True}
+    long = {"history": make.size(5300, 530), "thorough": True}
     yield case("long", long, heads=make.size(4, 2), kv_heads=make.size(2, 1))
     yield case("long-window", long, window=make.size(1024, 300), heads=2, kv_heads=1)
+    yield case("long-and-many", long | {"followers": make.size(65, 2)}, heads=2, kv_heads=1)
     yield case("many-sequences", {"crowd": make.size(70, 14)})
     far = {"far": True, "alone": True, "history": 40, "prefill": 20}
     yield case("beyond-2-31", far)
@@ -183,8 +190,6 @@ def _linear(make: CaseMaker) -> Iterator[Case]:
 
     for name in ENCODINGS:
         yield case(name, name)
-    for name, rounding in _ROUNDED:
-        yield case(f"{name}-inputs-{rounding}", name, input_rounding=rounding)
     counts = make.size((1, 2, 4, 7, 15, 17, 32, 33, 64, 65, 128, 257, 600), (1, 2, 17, 130, 260))
     for name in _EACH_KIND:
         yield case(f"{name}-token-counts", name, {"tokens": counts, "thorough": True})
@@ -193,6 +198,20 @@ def _linear(make: CaseMaker) -> Iterator[Case]:
         yield case(f"{name}-deep", name, {"tokens": make.size((1, 12, 40), (2,))}, **deep)
         for dtype in make.dtypes:
             yield case(f"{name}-{dtype}", name, dtype=dtype)
+    for name, rounding in _ROUNDED:
+        for bias, dtype in itertools.product(
+            (False, True), make.size(make.dtypes[:2], make.dtypes[:1])
+        ):
+            label = f"{name}-inputs-{rounding}{'-bias' * bias}-{dtype}"
+            tokens = {"tokens": make.size((1, 40, 65, 300), (1, 18))}
+            yield case(label, name, tokens, input_rounding=rounding, bias=bias, dtype=dtype)
+    for name, rounding in make.size(_MODEL_SIZED, []):
+        inputs, outputs = make.model_sizes
+        label, tokens = (
+            f"model-size-{name}{f'-inputs-{rounding}' * bool(rounding)}",
+            {"tokens": make.model_tokens},
+        )
+        yield case(label, name, tokens, inputs=inputs, outputs=outputs, input_rounding=rounding)
     yield case("one-output", "dense", inputs=64, outputs=1)
     yield case("wide", "dense", inputs=64, outputs=make.size(9001, 515))
     for index in range(_MIXTURES):
@@ -245,6 +264,9 @@ def _moe(make: CaseMaker) -> Iterator[Case]:
         "many-experts", "dense", {"tokens": make.size((1, 9, 150), (2,))}, experts=130, top_k=8
     )
     if not make.small:
+        sizes = dict(zip(("hidden_size", "width"), make.model_sizes, strict=True))
+        for name in _EACH_KIND:
+            yield case(f"model-size-{name}", name, {"tokens": make.model_tokens}, **sizes)
         far = {"routing": "far", "alone": True, "tokens": (2, 40)}
         for name in ("dense", "int8"):
             yield case(f"beyond-2-31-{name}", name, far, experts=520, hidden_size=2048, width=2048)

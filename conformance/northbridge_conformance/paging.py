@@ -42,8 +42,8 @@ class Pager:
         self.random = random.Random(bench.seed)
         self.free = self.random.sample(pages, len(pages))
 
-    def stream(self, capacity: int, sharing: Stream | None = None) -> Stream:
-        """A new sequence. It starts on the full pages of the one that it is `sharing` with."""
+    def stream(self, capacity: int, sharing: Stream | None = None, bar: int = 0) -> Stream:
+        """A new sequence. It starts on the full pages, `bar` the last few, of `sharing`."""
         spec = self.spec
         k, v = (self.bench.normal(capacity, spec.kv_heads, spec.head_size) for _ in "kv")
         # Unequal sizes show a cache scale that was taken from another token or head.
@@ -51,7 +51,7 @@ class Pager:
         k *= 0.7 + 0.4 * self.bench.uniform(capacity, spec.kv_heads, 1)
         stream = Stream(k.to(torch_dtype(spec.dtype)), v.to(torch_dtype(spec.dtype)))
         if sharing is not None:
-            stream.pages = sharing.pages[: sharing.length // spec.page_size]
+            stream.pages = sharing.pages[: max(0, sharing.length // spec.page_size - bar)]
             stream.length = shared = len(stream.pages) * spec.page_size
             stream.k[:shared], stream.v[:shared] = sharing.k[:shared], sharing.v[:shared]
         return stream

@@ -95,7 +95,7 @@ class Runner:
     def _start(self, jobs: int) -> Child:
         if self._start_failure:
             raise Lost(self._start_failure)
-        child = Child(serve_cases)
+        child = Child(serve_cases, self.target.environment())
         self._children.add(child)
         try:
             child.send((self.target, jobs))

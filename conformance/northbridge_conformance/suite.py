@@ -105,7 +105,9 @@ def _collect(target: Target, model: EngineConfig | None, perf: bool) -> Iterator
     for kernel in sorted(registry.kernels(target.device), key=lambda kernel: kernel.interface):
         for case in shared:
             applies = case.interface == kernel.interface and case.subject in ("", kernel.name)
-            if applies and not (is_fallback(kernel) and case.timed):
+            # The reference has one path for every size, and is timed beside the others anyway.
+            spare = case.timed or case.label.startswith("model-size")
+            if applies and not (is_fallback(kernel) and spare):
                 yield replace(case, subject=kernel.name, fallback=is_fallback(kernel))
     for format in registry.formats:
         yield from format_cases(format)

@@ -1,5 +1,6 @@
 """Which device the suite tests, on hardware or emulated."""
 
+import os
 from dataclasses import dataclass, replace
 
 from northbridge.backend import Device, Hardware, NorthbridgeError
@@ -25,6 +26,10 @@ class Target:
     def open(self) -> Device:
         device = installed().devices[self.device]
         return _emulator(device, self.emulated_card) if self.emulated_card else device
+
+    def environment(self) -> dict[str, str]:
+        """What the device wants set in a fresh process, bar what the user has set."""
+        return {n: v for n, v in self.open().environment.items() if n not in os.environ}
 
     def flags(self) -> list[str]:
         emulation = ["--hardware", self.emulated_card, "--emulate"] if self.emulated_card else []

@@ -5,7 +5,7 @@ import mmap
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -43,7 +43,9 @@ card = Card()
 class _Allocation:
     """Counts against the card's memory for as long as a tensor refers to it."""
 
-    by_storage: "weakref.WeakValueDictionary[int, _Allocation]" = weakref.WeakValueDictionary()
+    by_storage: ClassVar["weakref.WeakValueDictionary[int, _Allocation]"] = (
+        weakref.WeakValueDictionary()
+    )
 
     def __init__(self, size: int) -> None:
         self.card, self.size = card, 0
