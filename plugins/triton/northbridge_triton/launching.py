@@ -18,12 +18,16 @@ _launchers: list[Launcher] = [_on_the_card]
 
 @functools.cache
 def _program(path: str) -> Any:
-    module, name = path.split(".")
-    return getattr(importlib.import_module(f"northbridge_triton.programs.{module}"), name)
+    module, _, name = path.rpartition(".")
+    package = "" if "." in module else "northbridge_triton.programs."
+    return getattr(importlib.import_module(package + module), name)
 
 
 def launch(path: str, grid: tuple[int, ...], /, **arguments: Any) -> None:
-    """Runs `programs.<path>`, which is named as text so that registering imports no Triton."""
+    """Runs a program, which is named as text so that registering imports no Triton.
+
+    The path is "module.program" for one of this library's, and in full for a plugin's own.
+    """
     _launchers[-1](_program(path), grid, arguments)
 
 
