@@ -53,7 +53,7 @@ def check_calls(bench: Bench, name: str, spec: CommunicatorSpec) -> None:
     with _ranks(bench, name, spec, "calls", spec.ranks) as ranks:
         digests = _answers(ranks)
     require(len(set(digests)) == 1, "all_reduce gave different bits on different ranks")
-    bench.features.add("collectives" if spec.ranks > 1 else "opens")
+    bench.features |= {"opens", "collectives"} if spec.ranks > 1 else {"opens"}
 
 
 def check_death(bench: Bench, name: str, spec: CommunicatorSpec) -> None:

@@ -105,8 +105,15 @@ class Pager:
         turn = torch.arange(math.prod(shape)).view(shape) + self.random.randrange(7)
         kind = turn % (len(edges) + 1)
         chosen = edges.gather(0, (kind % len(edges))[None])[0].clamp(0, len(stream.k) - 1)
-        keys = stream.k[chosen, torch.arange(spec.heads) // (spec.heads // spec.kv_heads)].float()
-        pulled = keys / keys.square().sum(-1, keepdim=True) * (kind < len(edges))[..., None]
+        kv_head = torch.arange(spec.heads) // (spec.heads // spec.kv_heads)
+
+        def towards(tokens: Tensor) -> Tensor:
+            keys = stream.k[tokens, kv_head].float()
+            return keys / keys.square().sum(-1, keepdim=True)
+
+        pulled = towards(chosen) * (kind < len(edges))[..., None]
+        if spec.soft_cap and self.pull > spec.soft_cap:
+            pulled += 0.9 * towards(anywhere)  # A rival, which only the cap brings level.
         score = self.pull + (own - oldest + 1).log()[..., None]
         spread = self.bench.normal(*shape, spec.head_size) * 0.7 / spec.head_size**0.5
         return ((pulled * score + spread) / spec.scale).to(torch_dtype(spec.dtype))
