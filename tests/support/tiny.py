@@ -148,7 +148,11 @@ def write_tokenizer(folder):
 @functools.lru_cache(maxsize=2)
 def _load(folder, stamps):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     assert not report["missing_keys"], f"transformers left these random: {report['missing_keys']}"
     return model.eval()

@@ -47,10 +47,8 @@ class Attention:
         if self.rotary:
             q, k = self.rotary(q, k, *step.angles[self.angles])
         if self.conditioner:
-            q, k, v = self.conditioner.before(q, k, v)
+            q, k = self.conditioner(q, k)
         attended = self.kernel.run(q, k, v, self.cache, step.attention[self.prepared])
-        if self.conditioner:
-            attended = self.conditioner.after(attended)
         return self.output(attended.flatten(1))
 
     def _project(self, x: Tensor) -> Sequence[Tensor]:

@@ -43,6 +43,7 @@ class Choice(Generic[SpecT]):
     workspace_bytes: int
     capturable: bool
     repacks: bool
+    gives_rows: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,8 +164,6 @@ class LayerPart:
 class EmbeddingPart:
     table: Matrix | None
     """None if this rank has none of the vocabulary."""
-    height: int
-    """The table's rows, padded as the head's are if the two share memory."""
     scale: float
     positions: Floats | None
 

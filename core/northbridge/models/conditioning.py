@@ -1,4 +1,4 @@
-"""Reshapes keys and values so that a quantized cache loses less of them.
+"""Reshapes queries and keys so that a quantized cache loses less of the scores.
 
 Kernels only round. Each change here leaves exact attention as it was, so it serves every backend.
 """
@@ -17,10 +17,10 @@ from northbridge.models.loader import Loader
 _HORIZON = 2048
 # Ordinary keys have elements of about 1. An offset beyond this takes most of a type's precision.
 _HARMFUL_OFFSET = {
-    "int8_per_token_head": 64.0,
-    "fp8_e4m3": 24.0,
-    "fp8_e5m2": 12.0,
-    "int4_per_token_head": 8.0,
+    "int8_per_token_head": 256.0,
+    "fp8_e4m3": 64.0,
+    "fp8_e5m2": 32.0,
+    "int4_per_token_head": 24.0,
 }
 
 
@@ -40,27 +40,18 @@ class Conditioner:
             self.offset = offset.to(dtype).to(loader.device)
             if remaining > _HARMFUL_OFFSET[spec.cache_type]:
                 self.harmful_offset = remaining
-        self.mixing = None
-        if spec.cache_type.startswith("int"):
-            self.mixing = _mixing(spec.head_size, dtype, loader.device)
+        self.mixing = _mixing(spec.head_size, dtype, loader.device)
 
-    def before(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def __call__(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         if self.offset is not None:
             # This shifts all of a query's scores alike, which softmax ignores.
             k = k - self.offset
-        if self.mixing is None:
-            return q, k, v
-        mixed = torch.cat([q, k, v], 1) @ self.mixing
-        q, k, v = mixed.split_with_sizes([q.shape[1], k.shape[1], v.shape[1]], 1)
-        return q, k, v
-
-    def after(self, attended: Tensor) -> Tensor:
-        return attended if self.mixing is None else attended @ self.mixing.T
+        return q @ self.mixing, k @ self.mixing
 
 
 @functools.cache
 def _mixing(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An orthogonal matrix that spreads a few large elements over all, which share one scale."""
+    """An orthogonal matrix that spreads a head's few large elements over all of them."""
     hadamard = torch.ones(1, 1)
     while size % (2 * len(hadamard)) == 0:
         hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard)
@@ -100,7 +91,7 @@ def _split_bias(bias: Tensor, part: AttentionPart, context: int) -> tuple[Tensor
 
 def _balance(part: AttentionPart, loader: Loader) -> Tensor | float:
     """Moves large factors out of the keys' norm weight and into the queries', which stay exact."""
-    if not (part.q_norm and part.k_norm and part.choice.spec.cache_type.startswith("int")):
+    if not (part.q_norm and part.k_norm):
         return 1.0
     partners, _ = _pairs(part)
     weights = [loader.norm_weight(norm) for norm in (part.q_norm, part.k_norm)]

@@ -39,13 +39,12 @@ class Model:
         self.last = blueprint.head is not None
         all_reduce = communicator.all_reduce if communicator else lambda tensor: tensor
 
-        self.embedding = None
-        if blueprint.embedding:
-            self.embedding = Embedding(blueprint.embedding, blueprint, loader, all_reduce)
-        self.head = None
+        self.head = self.embedding = None
         if blueprint.head:
-            table = self.embedding.table if self.embedding else None
-            self.head = Head(blueprint.head, table, loader, communicator, compare_copy=real_weights)
+            self.head = Head(blueprint.head, loader, communicator, compare_copy=real_weights)
+        if blueprint.embedding:
+            in_head = self.head.look_up if self.head else None
+            self.embedding = Embedding(blueprint.embedding, blueprint, loader, all_reduce, in_head)
 
         parts = {index: part for part in blueprint.layers for index in part.indices}
         ropes = list(dict.fromkeys(p.attention.rope for p in blueprint.layers if p.attention.rope))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch.nn import functional
 from northbridge.backend import Communicator, PackedWeight, torch_dtype
 from northbridge.models.blueprint import Blueprint, EmbeddingPart, HeadPart, Matrix
 from northbridge.models.loader import Linear, Loader
+
+LookUp = Callable[[Tensor], Tensor]
 
 _COMPARED_ROWS = 4096
 
@@ -21,14 +24,16 @@ class Embedding:
         blueprint: Blueprint,
         loader: Loader,
         all_reduce: Callable[[Tensor], Tensor],
+        in_head: LookUp | None,
     ) -> None:
         self.part = part
         self.all_reduce = all_reduce
         self.hidden_size = blueprint.hidden_size
         self.dtype = torch_dtype(blueprint.dtype)
-        self.table = None
-        if part.table:
-            self.table = loader.matrix(part.table, part.height, self.hidden_size).map(loader.keep)
+        self.look_up = in_head
+        if part.table and not in_head:
+            table = loader.matrix(part.table, len(part.table.rows), self.hidden_size)
+            self.look_up = partial(_rows_of, table.map(loader.keep), self.dtype)
         self.positions = loader.keep(loader.floats(part.positions)) if part.positions else None
 
     def __call__(self, token_ids: Tensor, positions: Tensor) -> Tensor:
@@ -39,29 +44,20 @@ class Embedding:
 
     def _own_rows(self, token_ids: Tensor) -> Tensor:
         """Zeros for tokens that other ranks hold."""
-        if self.part.table is None:
+        if self.part.table is None or self.look_up is None:
             return token_ids.new_zeros((len(token_ids), self.hidden_size), dtype=self.dtype)
         rows = self.part.table.rows
         if len(rows) == self.part.table.shape[0]:
-            return self._look_up(token_ids)
+            return self.look_up(token_ids)
         nearest = token_ids.clamp(rows.start, rows.stop - 1)
-        found = self._look_up(nearest - rows.start)
+        found = self.look_up(nearest - rows.start)
         return found.masked_fill_((nearest != token_ids)[:, None], 0)
-
-    def _look_up(self, rows: Tensor) -> Tensor:
-        assert self.table is not None
-        if self.table.encoding.element == "dense":
-            return functional.embedding(rows, self.table.data)
-        order = self.table.group_index
-        picked = replace(self.table, group_index=None).map(lambda t: t.index_select(0, rows))
-        return replace(picked, group_index=order).dequantize().to(self.dtype)
 
 
 class Head:
     def __init__(
         self,
         part: HeadPart,
-        embedding: PackedWeight | None,
         loader: Loader,
         communicator: Communicator | None,
         *,
@@ -71,19 +67,25 @@ class Head:
         self.communicator = communicator
         self.norm = loader.norm(part.norm)
         self.linear: Linear | None = None
+        self.look_up: LookUp | None = None
+        """The embedding's rows, if this holds them."""
         self.width = 0
         self.untied = False
         """The config ties the head, but the checkpoint has another, which transformers uses."""
         if part.linear is None:
             return
-        (matrix,) = part.linear.matrices
+        (matrix,), choice = part.linear.matrices, part.linear.choice
         self.width = len(matrix.rows)
         if compare_copy and part.stored_copy and _differs(matrix, part.stored_copy, loader):
             self.untied = True
             own = replace(matrix, name=part.stored_copy, role="head")
             self.linear = loader.linear(replace(part.linear, matrices=(own,)))
         elif part.shares_embedding:
-            self.linear = loader.loaded(part.linear.choice, embedding, None).run
+            table = loader.matrix(matrix, choice.spec.outputs, choice.spec.inputs).to(loader.device)
+            kernel = loader.loaded(choice, table, None)
+            self.linear = kernel.run
+            dtype = torch_dtype(choice.spec.dtype)
+            self.look_up = kernel.rows if choice.gives_rows else partial(_rows_of, table, dtype)
         else:
             self.linear = loader.linear(part.linear)
 
@@ -97,6 +99,13 @@ class Head:
         if cap:
             return logits.float().mul_(scale / cap).tanh_().mul_(cap)
         return logits if scale == 1 else logits.float().mul_(scale)
+
+
+def _rows_of(table: PackedWeight, dtype: torch.dtype, rows: Tensor) -> Tensor:
+    if table.encoding.element == "dense":
+        return functional.embedding(rows, table.data)
+    picked = replace(table, group_index=None).map(lambda tensor: tensor.index_select(0, rows))
+    return replace(picked, group_index=table.group_index).dequantize().to(dtype)
 
 
 def _differs(embedding: Matrix, head: str, loader: Loader) -> bool:

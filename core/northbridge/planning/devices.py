@@ -54,8 +54,7 @@ def device_for(plan: Plan, registry: Registry) -> Device:
             "Leave it out to use this machine's cards, add --emulate, or use `northbridge plan`.",
         )
     device = registry.devices[plan.device]
-    hardware = plan.ranks[0].hardware
-    return _emulator(device, hardware) if hardware.emulated else device
+    return _emulator(device, plan.ranks[0].hardware) if plan.config.emulate else device
 
 
 def probe(device: Device) -> Probe:
@@ -92,16 +91,8 @@ def _present(device: Device, found: Probe, notices: list[str]) -> DeviceChoice:
 
 def _known_cards(config: EngineConfig, registry: Registry) -> DeviceChoice:
     """One card stands for as many as are needed; a list gives each rank its own."""
-    names = [name.strip().lower() for name in str(config.hardware).split(",")]
     devices = [d for d in registry.devices.values() if config.device in ("auto", d.name)]
-    everything = [card for device in registry.devices.values() for card in device.cards]
-    for name in names:
-        if name not in everything:
-            close = difflib.get_close_matches(name, everything, n=1, cutoff=0.5)
-            guess = f"Did you mean {close[0]}? " if close else ""
-            raise NorthbridgeError(
-                f"There is no known card {name!r}.", f"{guess}These are known: {_cards(registry)}."
-            )
+    names = [_card_named(name, registry) for name in str(config.hardware).split(",")]
     device = next((d for d in devices if all(name in d.cards for name in names)), None)
     if device is None:
         wanted = "one device" if config.device == "auto" else f"--device {config.device}"
@@ -109,11 +100,35 @@ def _known_cards(config: EngineConfig, registry: Registry) -> DeviceChoice:
             f"--hardware {config.hardware} does not belong to {wanted}.",
             f"These cards are known: {_cards(registry)}.",
         )
-    hardware = tuple(replace(device.cards[name], emulated=config.emulate) for name in names)
     if not config.emulate:
-        return DeviceChoice(device, hardware, len(names) == 1)
-    notice = f"The {config.hardware} is EMULATED on the CPU. That checks results, and is very slow."
-    return DeviceChoice(_emulator(device, hardware[0]), hardware, len(names) == 1, (notice,))
+        return DeviceChoice(device, tuple(device.cards[name] for name in names), len(names) == 1)
+    if len(set(names)) > 1:
+        raise NorthbridgeError("--emulate runs one kind of card.", "Give --hardware one name.")
+    # Only the emulator knows which of the card's libraries work on this machine.
+    emulator = _emulator(device, replace(device.cards[names[0]], emulated=True))
+    found = probe(emulator)
+    if not found.hardware:
+        raise NorthbridgeError(f"The {names[0]} cannot be emulated: {found.problem}", found.remedy)
+    notice = f"The {names[0]} is EMULATED on the CPU. That checks results, and is very slow."
+    return DeviceChoice(emulator, (replace(found.hardware[0], emulated=True),), True, (notice,))
+
+
+def _card_named(name: str, registry: Registry) -> str:
+    """Takes "H100" for "h100-80gb", and "RTX PRO 4000" for "rtx-pro-4000"."""
+
+    def words(text: str) -> set[str]:
+        return set(text.lower().replace("-", " ").split())
+
+    known = [card for device in registry.devices.values() for card in device.cards]
+    meant = [card for card in known if words(name) == words(card)]
+    meant = meant or [card for card in known if words(name) <= words(card)]
+    if len(set(meant)) == 1:
+        return meant[0]
+    close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
+    guess = f"Did you mean {close[0]}? " if close else ""
+    raise NorthbridgeError(
+        f"There is no known card {name!r}.", f"{guess}These are known: {_cards(registry)}."
+    )
 
 
 def _emulator(device: Device, hardware: Hardware) -> Device:

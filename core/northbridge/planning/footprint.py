@@ -18,7 +18,7 @@ def weights(blueprint: Blueprint) -> Iterator[tuple[TensorLayout, int]]:
     embedding, head = blueprint.embedding, blueprint.head
     yield from ((layout, 1) for layout in _held((embedding, head)))
     if embedding and embedding.table and not (head and head.shares_embedding):
-        size = embedding.height, blueprint.hidden_size, blueprint.dtype
+        size = len(embedding.table.rows), blueprint.hidden_size, blueprint.dtype
         yield from ((layout, 1) for layout in embedding.table.encoding.layout(*size).values())
 
 

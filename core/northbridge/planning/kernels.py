@@ -16,6 +16,7 @@ from northbridge.backend import (
 from northbridge.config import EngineConfig
 from northbridge.models.blueprint import Choice
 from northbridge.planning.problems import Problem, Unplannable, flag
+from northbridge.planning.splits import round_up
 from northbridge.registry import Registry
 
 SpecT = TypeVar("SpecT", bound=Spec)
@@ -60,13 +61,9 @@ class Chooser:
     ) -> int:
         """That of the best kernel which accepts about this width, once it is padded to suit."""
         for kernel, rounding in self._questions(interface, spec_at(width)):
-            try:
-                multiple = kernel.alignment(_asked(spec_at(width), rounding), hardware)
-                padded = spec_at(-(-width // multiple) * multiple)
-            except Exception:
-                continue  # Choosing reports a kernel that raises.
+            padded = spec_at(round_up(width, kernel.aligned_to))
             if not self._reasons(kernel, _asked(padded, rounding), hardware):
-                return multiple
+                return kernel.aligned_to
         return 1
 
     def communicator(
@@ -210,4 +207,5 @@ def _describe(kernel: Any, spec: Spec, hardware: Hardware, tokens: int) -> Choic
         workspace_bytes=kernel.workspace_bytes(spec, hardware, tokens),
         capturable=kernel.capturable,
         repacks=getattr(kernel, "repacks", False),
+        gives_rows=getattr(kernel, "gives_rows", False),
     )

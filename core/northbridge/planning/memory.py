@@ -12,7 +12,7 @@ from northbridge.planning.problems import Problem, Unplannable, flag, size
 _TYPICAL_LENGTH = 8192
 # A cache in host memory competes with everything else on the machine, so by default it stops here.
 _HOST_CACHE_SHARE = 0.25
-_EMULATED_CACHE_BYTES = 1 << 28
+_EMULATED_CACHE_BYTES = 1 << 26
 # Left free on a card for captured steps, compiled code and the allocator's fragments.
 _RESERVE_SHARE = 0.02
 _SHORTEST_USEFUL_CONTEXT = 256

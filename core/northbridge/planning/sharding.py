@@ -84,18 +84,15 @@ class Sharder:
     def _embedding(self, head: HeadPart | None) -> EmbeddingPart:
         shape = self.model.shape
         rows = split(shape.vocab_size, len(self.cards))[self.rank]
-        height = len(rows)
         if head and self.model.tied:
             start = sum(head.widths[: self.rank])
             rows = range(start, start + head.widths[self.rank])
-            height = head.linear.heights[0] if head.linear and head.shares_embedding else len(rows)
         positions = None
         if name := shape.family.names.positions:
             size = shape.max_positions, shape.hidden_size
             positions = Floats(f"{self.model.prefix}{name}.weight", size, self.settings.dtype)
         return EmbeddingPart(
             table=self.model.embedding.cut_rows(rows) if rows else None,
-            height=height,
             scale=shape.embedding_scale,
             positions=positions,
         )
@@ -108,7 +105,7 @@ class Sharder:
         if parts[self.rank]:
             matrix = model.head.cut_rows(parts[self.rank])
             linear = self._linear([matrix], [padded], tokens=self.settings.logit_rows)
-        can_share = linear is not None and not linear.choice.repacks
+        can_share = linear is not None and (linear.choice.gives_rows or not linear.choice.repacks)
         name = model.prefix + shape.family.names.final_norm
         return HeadPart(
             norm=self._norm(name, shape.layers[-1], adds=True),
