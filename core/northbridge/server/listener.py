@@ -31,18 +31,17 @@ def reserve(config: ServerConfig) -> socket.socket:
     family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     listener = socket.socket(family, kind, protocol)
     try:
-        # On, to get past the last run's closed connections; then off, or a second server that is
-        # also still loading could bind beside this one.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        # Two servers that are both still loading could bind one port with SO_REUSEADDR, so it is
+        # kept for getting past the last run's closed connections.
+        try:
+            listener.bind(address)
+        except OSError:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
     except OSError as error:
         listener.close()
         if error.errno == errno.EADDRINUSE:
-            raise NorthbridgeError(
-                f"Port {config.port} is already in use on {config.host}.",
-                "Stop what is using it, or choose another with --port.",
-            ) from None
+            raise _busy(config.host, config.port) from None
         remedy = "Choose a --port above 1023." if error.errno == errno.EACCES else "Check --host."
         raise NorthbridgeError(f"Cannot listen on {place}: {error.strerror}.", remedy) from None
     if ipaddress.ip_address(address[0]).is_loopback and _in_container():
@@ -60,7 +59,10 @@ def listen(listener: socket.socket) -> None:
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # Drops a client that has stopped reading.
             milliseconds = limits.UNREAD_SECONDS * 1000
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-    listener.listen(2048)
+    try:
+        listener.listen(2048)
+    except OSError:
+        raise _busy(*listener.getsockname()[:2]) from None
 
 
 def url(listener: socket.socket, config: ServerConfig) -> str:
@@ -93,6 +95,13 @@ def check_tls(config: ServerConfig) -> None:
             f"TLS cannot be set up from {flags}: {error}",
             "The files must be PEM, and the key unencrypted and the certificate's own.",
         ) from None
+
+
+def _busy(host: str, port: int) -> NorthbridgeError:
+    return NorthbridgeError(
+        f"Port {port} is already in use on {host}.",
+        "Stop what is using it, or choose another with --port.",
+    )
 
 
 def _reserve_path(path: str) -> socket.socket:

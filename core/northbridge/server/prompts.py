@@ -21,12 +21,19 @@ def encode_within(
 
     What is surely over the limit is refused, unless `cut` names a side that may be dropped.
     """
+
+    def encode(text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        except RequestError as error:
+            raise RequestError(error.cause, field) from None
+
     if len(text) > max(limit, _CHUNK):
         surely = 0
         for seen in range(_CHUNK, len(text) + _CHUNK, _CHUNK):
             start = len(text) - seen if cut == "left" else seen - _CHUNK
             chunk = text[max(start, 0) : start + _CHUNK]
-            surely += len(tokenizer.encode(chunk, add_special_tokens=False)) - _SEAM_TOKENS
+            surely += len(encode(chunk, add_special_tokens=False)) - _SEAM_TOKENS
             if surely > limit:
                 if cut is None:
                     raise RequestError(
@@ -35,4 +42,4 @@ def encode_within(
                     )
                 text = text[-seen:] if cut == "left" else text[:seen]
                 break
-    return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    return encode(text, add_special_tokens)

@@ -12,7 +12,7 @@ from northbridge.server import limits
 from northbridge.server.failures import HttpError
 
 T = TypeVar("T")
-Items = Annotated[list[T], pydantic.FailFast()]
+Items = Annotated[list[T], pydantic.Field(fail_fast=True)]
 """A list that reports its first bad item, not a million."""
 Path = Sequence[str | int]
 

@@ -1,0 +1,75 @@
+import importlib.util
+import json
+import socket
+
+import pytest
+import transformers
+
+from northbridge.config import EngineConfig
+from northbridge.engine.engine import Engine
+from tests.support.tiny import tiny_model
+
+# A GPU machine may have only what the engine needs, and runs none of these.
+collect_ignore_glob = [] if importlib.util.find_spec("fastapi") else ["test_*.py"]
+
+# ChatML with tools, their calls, and reasoning that the prompt may open.
+TEMPLATE = """\
+{% if tools %}<|im_start|>tools
+{{ tools | map(attribute='function') | list | tojson }}<|im_end|>
+{% endif %}
+{% for message in messages %}<|im_start|>{{ message.role }}
+{% if message.reasoning %}<think>{{ message.reasoning }}</think>{% endif %}
+{{ message.content }}{% for call in message.tool_calls %}\
+<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}<|im_start|>assistant
+{% if enable_thinking %}<think>{% endif %}{% endif %}"""
+
+
+@pytest.fixture(scope="package")
+def model(tmp_path_factory):
+    folder = tiny_model("llama", tmp_path_factory.mktemp("served"), max_position_embeddings=2048)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<|channel>", "<channel|>", "<|tool_call|>"], special_tokens=True)
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="package")
+def tokenizer(model):
+    return transformers.AutoTokenizer.from_pretrained(model)
+
+
+@pytest.fixture(scope="package")
+def engine(model):
+    engine = Engine(EngineConfig(model=str(model), dtype="float32", max_num_seqs=8, seed=0))
+    yield engine
+    engine.close()
+
+
+@pytest.fixture(scope="package")
+def server(engine):
+    from tests.support.serving import serving
+
+    with serving(engine) as clients:
+        yield clients
+
+
+@pytest.fixture
+def connect():
+    """Sends a request on a socket of its own, and leaves the reading to the test."""
+
+    def send(server, path, body, length=None):
+        payload = body if isinstance(body, bytes) else json.dumps(body).encode()
+        connection = socket.socket()
+        connection.settimeout(120)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.connect(("127.0.0.1", server.http.base_url.port))
+        head = (
+            f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {length or len(payload)}\r\n\r\n"
+        )
+        connection.sendall(head.encode() + payload)
+        return connection
+
+    return send

@@ -1,0 +1,165 @@
+import contextlib
+import logging
+import select
+import shutil
+import ssl
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from northbridge.server import limits
+from northbridge.server.prompts import encode_within
+from tests.support.serving import MODEL, USER, serving, wait_until
+
+TEXT = "/v1/completions"
+OPEN_ROUTES = {"/health", "/ping", "/load", "/version", "/metrics"}
+
+
+def test_the_key_guards_every_route_that_is_not_a_probe(engine):
+    body = {"prompt": "a", "input": "a", "messages": USER, "tokens": [5], "max_tokens": 1}
+    body["max_output_tokens"] = 1
+    with serving(engine, api_key=("one", "two")) as server:
+        paths = server.http.get("/openapi.json").json()["paths"]
+        assert "/invocations" in paths
+        for path, method in [(route, verb) for route in paths for verb in paths[route]]:
+            fields = body | {"prompt": None} if path == "/v1/responses" else body
+
+            def status(headers, path=path, method=method, fields=fields):
+                address = path.format(model=MODEL)
+                return server.http.request(
+                    method, address, json=fields, headers=headers
+                ).status_code
+
+            refused = 200 if path in OPEN_ROUTES else 401
+            for wrong in (b"Bearer on", b"Bearer ", b"Basic one", b"Bearer \xff"):
+                assert status({"authorization": wrong.strip()}) == refused, path
+            assert status({}) == refused, path
+            assert status({"authorization": "bearer two"}) == status({"x-api-key": "one"}) == 200
+
+
+def test_cors_and_request_ids(engine):
+    def preflight(origin):
+        headers = {"origin": origin, "access-control-request-method": "POST"}
+        return server.http.options(TEXT, headers=headers).headers.get("access-control-allow-origin")
+
+    settings = {"allowed_origins": ("https://a.example",), "enable_request_id_headers": True}
+    with serving(engine, api_key=("key",), **settings) as server:
+        assert preflight("https://a.example") == "https://a.example"
+        assert preflight("https://b.example") is None
+        reply = server.http.post(TEXT, headers={"origin": "https://a.example", "x-request-id": "7"})
+        assert reply.headers["access-control-allow-origin"] == "https://a.example"
+        assert reply.headers["x-request-id"] == "7"
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_tls_with_client_certificates(engine, tmp_path):
+    key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes"
+    command += " -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True)
+    files = {"ssl_keyfile": key, "ssl_certfile": certificate, "ssl_ca_certs": certificate}
+    with serving(engine, **files, ssl_cert_reqs=2) as server:
+        trust = ssl.create_default_context(cafile=certificate)
+        with pytest.raises(httpx.TransportError):
+            httpx.get(f"{server.url}/health", verify=trust, trust_env=False)
+        trust.load_cert_chain(certificate, key)
+        assert httpx.get(f"{server.url}/health", verify=trust, trust_env=False).status_code == 200
+
+
+def test_prompts_are_logged_only_on_request(engine, server, caplog):
+    logging.getLogger("northbridge").addHandler(caplog.handler)
+    try:
+        with caplog.at_level(logging.DEBUG, "northbridge"):
+            server.post(TEXT, prompt="a secret", max_tokens=1)
+            server.http.post(TEXT, json={"prompt": "a secret", "n": 0})
+            assert "secret" not in caplog.text
+            with serving(engine, enable_log_requests=True, max_log_len=6) as logged:
+                logged.post(TEXT, prompt="a secret", max_tokens=1)
+            assert "'a secr'" in caplog.text
+    finally:
+        logging.getLogger("northbridge").removeHandler(caplog.handler)
+
+
+def test_a_full_queue_gives_429_and_recovers(engine, connect):
+    long = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "n": 4}
+    with serving(engine, max_num_queued_reqs=4) as server:
+        with contextlib.ExitStack() as clients:
+            for running, waiting in ((4, 0), (8, 0), (8, 4)):
+                clients.enter_context(connect(server, TEXT, long))
+                counts = (running, waiting)
+                wait_until(lambda c=counts: (engine.stats().running, engine.stats().waiting) == c)
+            reply = server.http.post(TEXT, json={"prompt": "a", "stream": True})
+            assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
+            assert reply.json()["error"]["type"] == "rate_limit_error"
+        wait_until(lambda: engine.stats().waiting == 0)
+        server.post(TEXT, prompt="a", max_tokens=1)
+
+
+def test_body_limits(engine, connect):
+    largest = 2 * limits.SMALL_BODY_BYTES
+    with serving(engine, max_body_bytes=largest) as server:
+        with connect(server, TEXT, b"", length=largest + 1) as declared:
+            assert declared.recv(12) == b"HTTP/1.1 413"
+        assert server.http.post(TEXT, content=iter([b" " * largest, b" "])).status_code == 413
+
+        def large():
+            return server.http.post("/tokenize", content=b'{"prompt": "a"}'.ljust(largest))
+
+        with contextlib.ExitStack() as stalled:
+            uploads = [
+                stalled.enter_context(connect(server, TEXT, b" " * (largest - 1), length=largest))
+                for _ in range(limits.LARGE_BODIES + 1)
+            ]
+            assert select.select(uploads, [], [], 30)[0][0].recv(12) == b"HTTP/1.1 429"
+            server.post(TEXT, prompt="a", max_tokens=1)
+        wait_until(lambda: large().status_code == 200)
+
+
+def test_a_reader_that_never_reads_holds_no_pages_and_delays_nobody(server, connect):
+    body = {"prompt": [5] * 1500, "echo": True, "logprobs": 20, "n": 8, "stream": True}
+    finished = server.metric("request_success_total", finished_reason="length")
+    with connect(server, TEXT, body | {"ignore_eos": True}):
+        wait_until(
+            lambda: server.metric("request_success_total", finished_reason="length") == finished + 8
+        )
+        assert server.metric("kv_cache_usage_perc") == 0
+        server.post(TEXT, prompt="a", max_tokens=1)
+        assert server.http.get("/load").json()["server_load"] == 1
+    wait_until(lambda: server.http.get("/load").json()["server_load"] == 0)
+
+
+def test_huge_prompts_wait_only_for_each_other(server, engine, monkeypatch):
+    encode, entered, release = engine.tokenizer.encode, threading.Event(), threading.Event()
+
+    def slow_for_huge(text, **options):
+        if text.startswith("huge"):
+            entered.set()
+            release.wait(120)
+        return encode(text, **options)
+
+    monkeypatch.setattr(engine.tokenizer, "encode", slow_for_huge)
+    body = {"prompt": "huge" * limits.SMALL_BODY_BYTES}
+    with ThreadPoolExecutor(6) as pool:
+        huge = [pool.submit(server.http.post, TEXT, json=body) for _ in range(6)]
+        assert entered.wait(120)
+        wait_until(lambda: server.http.get("/load").json()["server_load"] == 6)
+        server.post("/v1/chat/completions", messages=USER, max_tokens=1)
+        assert not any(reply.done() for reply in huge)
+        release.set()
+    assert {reply.result().status_code for reply in huge} == {400}
+
+
+def test_a_huge_prompt_is_refused_without_tokenizing_it_all(engine, monkeypatch):
+    encode, lengths = engine.tokenizer.encode, []
+    monkeypatch.setattr(
+        engine.tokenizer, "encode", lambda text, **o: lengths.append(len(text)) or encode(text, **o)
+    )
+    with pytest.raises(ValueError, match="maximum context length"):
+        encode_within(engine.tokenizer, "ab " * 10**7, 2048, "prompt", add_special_tokens=True)
+    assert sum(lengths) < 10**5
+    text = "the river " * 10**4
+    exact = encode(text)
+    assert encode_within(engine.tokenizer, text, len(exact), "a", add_special_tokens=True) == exact
