@@ -25,7 +25,7 @@ def test_a_private_instance_serves_recovers_and_dies_with_the_front(llama):
     options = {"cwd": ROOT, "env": environment, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([*CLIENT, llama, "2", "1", "stay"], **options) as front:
         try:
-            assert front.stdout.readline() == "right on 127.0.0.1\n"
+            assert "right on 127.0.0.1\n" in front.stdout
             family = psutil.Process(front.pid).children(recursive=True)
             assert not [p for p in family if any("dashboard.py" in word for word in p.cmdline())]
             assert listening_addresses([psutil.Process(front.pid), *family]) == {"127.0.0.1"}

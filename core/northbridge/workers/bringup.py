@@ -144,9 +144,9 @@ class Bringup:
         group.call("activate", plan, deadline=_STARTING)
         if plan.communicator:
             group.send(Call("host_store"), self._rehearsing, [0])
-            (port,) = group.collect([0], self._rehearsing)
+            (store,) = group.collect([0], self._rehearsing)
             seats = [worker.seat for worker in group.workers]
-            group.call("connect", plan, seats, port, deadline=self._rehearsing)
+            group.call("connect", plan, seats, store, deadline=self._rehearsing)
 
     def _rehearse(self, group: WorkerGroup) -> tuple[WorkerGroup, list[Measurement]]:
         while True:

@@ -1,16 +1,18 @@
 """Opens a rank's communicators, and checks their answers before anything relies on them."""
 
+import os
 import socket
+import tempfile
 from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
-from torch.distributed import PrefixStore, TCPStore
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore
 
 from northbridge.backend import Communicator, CommunicatorSpec, Rendezvous, torch_dtype
 from northbridge.errors import NorthbridgeError
 from northbridge.planning.plan import Plan
-from northbridge.workers.launcher import Seat
+from northbridge.workers.launcher import LOOPBACK, Seat
 from northbridge.workers.watch import Watch, WatchedCommunicator
 
 _MARGIN_SECONDS = 30.0
@@ -28,15 +30,37 @@ class Links:
         return Links(*(link and WatchedCommunicator(link, watch) for link in both))
 
 
-def host_store(address: str) -> TCPStore:
-    """Where ranks find each other. It holds bytes, and nothing unpickles them."""
+@dataclass(frozen=True)
+class StoreAddress:
+    """Where ranks find each other. The store holds bytes, and nothing unpickles them."""
+
+    place: str
+    """A file's path or, with a port, a network address."""
+    port: int | None = None
+
+    def open(self, seconds: float) -> Store:
+        timeout = timedelta(seconds=seconds)
+        if self.port is not None:
+            return TCPStore(self.place, self.port, timeout=timeout)
+        store = FileStore(self.place)
+        store.set_timeout(timeout)
+        return store
+
+
+def host_store(address: str) -> tuple[StoreAddress, object]:
+    """A new store, and what must be kept for it to last."""
+    if address == LOOPBACK:
+        # A file with no name is closed to other users, and no kill can leave it behind.
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        return StoreAddress(f"/proc/{os.getpid()}/fd/{file.fileno()}"), file
     # Left to itself, the store would listen on every interface.
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family)
     port = listener.getsockname()[1]
-    return TCPStore(
+    server = TCPStore(
         address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+    return StoreAddress(address, port), server
 
 
 def open_links(
@@ -44,7 +68,7 @@ def open_links(
     plan: Plan,
     seats: list[Seat],
     rank: int,
-    port: int,
+    store: StoreAddress,
     device: torch.device,
 ) -> Links:
     config, ours = plan.config, plan.ranks[rank]
@@ -55,11 +79,10 @@ def open_links(
     def open_group(name: str, members: list[int]) -> Communicator | None:
         if len(members) == 1:
             return None
-        store = TCPStore(seats[0].address, port, timeout=timedelta(seconds=opening))
         machines = {seats[member].address for member in members}
         meeting = Rendezvous(
             rank=members.index(rank),
-            store=PrefixStore(name, store),
+            store=PrefixStore(name, store.open(opening)),
             address=seats[rank].address,
             open_timeout=opening,
             timeout=calling,

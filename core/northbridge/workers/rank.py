@@ -19,7 +19,7 @@ from northbridge.registry import Registry
 from northbridge.workers import synthetic
 from northbridge.workers.batch import Batch
 from northbridge.workers.launcher import Seat
-from northbridge.workers.links import Links, host_store, open_links
+from northbridge.workers.links import Links, StoreAddress, host_store, open_links
 from northbridge.workers.runner import Runner
 from northbridge.workers.sampler import StepResult
 from northbridge.workers.watch import Watch
@@ -58,20 +58,20 @@ class Rank:
             )
         return cards[self._seat.local_rank]
 
-    def host_store(self) -> int:
-        self._store = host_store(self._seat.address)
-        return self._store.port
+    def host_store(self) -> StoreAddress:
+        address, self._store = host_store(self._seat.address)
+        return address
 
     def activate(self, plan: Plan) -> None:
         self._device = device_for(plan, self._registry)
         self._where = self._device.activate(self._seat.local_rank, self._seat.local_ranks)
         self._watch = Watch(self._device, self._send)
 
-    def connect(self, plan: Plan, seats: list[Seat], port: int) -> None:
+    def connect(self, plan: Plan, seats: list[Seat], store: StoreAddress) -> None:
         candidates = self._registry.communicators(plan.device)
         kind = next(kind for kind in candidates if kind.name == plan.communicator)
         with self._watch(kind.interface, kind.name):
-            self._links = open_links(kind, plan, seats, self._seat.rank, port, self._where)
+            self._links = open_links(kind, plan, seats, self._seat.rank, store, self._where)
 
     def rehearse(self, plan: Plan) -> None:
         """Runs a layer of each kind on random weights, and notes the most that steps take."""
