@@ -26,7 +26,8 @@ _STORED_AS = {
 _SCALE_BYTES = 4
 
 
-def _row_bytes(spec: AttentionSpec) -> int:
+def _token_bytes(spec: AttentionSpec) -> int:
+    """Of one head's key, or its value."""
     size = round_up(spec.head_size, 16)
     if spec.cache_type == "auto":
         return size * torch_dtype(spec.dtype).itemsize
@@ -45,13 +46,15 @@ class CpuAttention(Compiled, AttentionKernel):
         super().__init__(spec, hardware, device)
         self._fixed = (
             *(NUMBERS[spec.dtype], NUMBERS[_STORED_AS.get(spec.cache_type, spec.dtype)]),
-            *(spec.heads, spec.kv_heads, spec.head_size, spec.page_size, _row_bytes(spec)),
+            *(spec.heads, spec.kv_heads, spec.head_size, spec.page_size),
             *(spec.window or 0, native.double(spec.scale), native.double(spec.soft_cap or 0)),
         )
 
     @classmethod
     def page_layout(cls, spec: AttentionSpec) -> dict[str, TensorLayout]:
-        return {"rows": TensorLayout((spec.kv_heads, 2, spec.page_size, _row_bytes(spec)), "uint8")}
+        return {
+            "rows": TensorLayout((spec.kv_heads, 2, spec.page_size * _token_bytes(spec)), "uint8")
+        }
 
     @classmethod
     def workspace_bytes(cls, spec: AttentionSpec, hardware: Hardware, tokens: int) -> int:

@@ -11,6 +11,7 @@ from northbridge.backend import (
     MoESpec,
     PackedWeight,
     TensorLayout,
+    torch_dtype,
 )
 from northbridge_cpu import native, panels
 from northbridge_cpu.base import ACTIVATIONS, DTYPES, Compiled, round_up
@@ -26,14 +27,12 @@ def _thread_bytes(matrix: PanelFormat) -> int:
 class CpuLinear(Compiled, LinearKernel):
     features = DTYPES | panels.FEATURES | {"bias"}
     repacks = True
+    aligned_to = panels.PANEL
+    gives_rows = True
 
     @staticmethod
     def _format(spec: LinearSpec) -> PanelFormat:
         return PanelFormat(spec.encoding, spec.outputs, spec.inputs, spec.dtype)
-
-    @classmethod
-    def alignment(cls, spec: LinearSpec, hardware: Hardware) -> int:
-        return panels.PANEL
 
     @classmethod
     def weight_layout(cls, spec: LinearSpec) -> dict[str, TensorLayout]:
@@ -48,8 +47,8 @@ class CpuLinear(Compiled, LinearKernel):
     def load(self, weight: PackedWeight, bias: Tensor | None) -> None:
         matrix = self._format(self.spec)
         self.tensors, self.bias = matrix.pack(weight), bias
-        words = matrix.words(self.tensors, self.spec.input_rounding == "int8")
-        self._fixed = (NUMBERS[self.spec.dtype], native.address(bias), *words)
+        self._matrix = matrix.words(self.tensors, self.spec.input_rounding == "int8")
+        self._fixed = (NUMBERS[self.spec.dtype], native.address(bias), *self._matrix)
 
     def run(self, x: Tensor) -> Tensor:
         tokens = x.shape[0]
@@ -57,20 +56,24 @@ class CpuLinear(Compiled, LinearKernel):
         native.call(Op.LINEAR, x.data_ptr(), x.stride(0), tokens, out.data_ptr(), *self._fixed)
         return out
 
+    def rows(self, indices: Tensor) -> Tensor:
+        spec, indices = self.spec, indices.long().contiguous()
+        out = native.empty((len(indices), spec.inputs), torch_dtype(spec.dtype))
+        places = (indices.data_ptr(), len(indices), out.data_ptr())
+        native.call(Op.ROWS, *places, NUMBERS[spec.dtype], *self._matrix)
+        return out
+
 
 class CpuMoE(Compiled, MoEKernel):
     features = DTYPES | panels.FEATURES | ACTIVATIONS
     repacks = True
+    aligned_to = panels.PANEL
 
     @staticmethod
     def _formats(spec: MoESpec) -> dict[str, PanelFormat]:
         widening = PanelFormat(spec.gate_up_encoding, spec.width, spec.hidden_size, spec.dtype)
         narrowing = PanelFormat(spec.down_encoding, spec.hidden_size, spec.width, spec.dtype)
         return {"gate": widening, "up": widening, "down": narrowing}
-
-    @classmethod
-    def alignment(cls, spec: MoESpec, hardware: Hardware) -> int:
-        return panels.PANEL
 
     @classmethod
     def weight_layout(cls, spec: MoESpec) -> dict[str, TensorLayout]:

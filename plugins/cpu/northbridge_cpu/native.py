@@ -50,6 +50,7 @@ class Op(IntEnum):
     ALL_GATHER = 8
     SEND = 9
     RECEIVE = 10
+    ROWS = 11
 
 
 class LibraryMissing(NorthbridgeError):

@@ -13,27 +13,36 @@ constexpr int DECODE_HEADS = LANES == 16 ? 4 : LANES == 8 ? 3 : 2;
 struct KeyBlock {
     const Byte* const* rows;
     const Byte* const* later;
-    Int count, size, row_bytes, value_offset;
-
-    INLINE void fetch(Int key, Int offset) const {
-        for (Int i = 0; i < row_bytes; i += 64) prefetch(later[key] + offset + i);
-    }
+    Int count, size, value_offset;
 };
 
 // folds[head][key / 4] = `fold_four` of the products of q[head] with four keys' elements.
 template <Number TYPE, int HEADS>
 OUTLINED void score_keys(const KeyBlock block, const float* q, Floats* folds) {
+    constexpr int STEP = padded_head(TYPE, 1);
     for (Int key = 0; key < block.count; key += 4) {
-    UNROLL for (int t = 0; t < 4; t++) block.fetch(key + t, 0);
         Floats sums[HEADS][4] = {};
-        for (Int i = 0; i < block.size; i += LANES)
+        auto add = [&](Int first, int index) INLINED {
             UNROLL for (int t = 0; t < 4; t++) {
-                Floats elements = CacheRow<TYPE>::elements(block.rows[key + t], i);
+                Floats elements = row_elements<TYPE>(block.rows[key + t], first, index);
                 UNROLL for (int h = 0; h < HEADS; h++)
-                    sums[h][t] += elements * load<Floats>(q + h * block.size + i);
+                    sums[h][t] += elements * load<Floats>(q + h * block.size + first + index);
             }
+        };
+        for (Int first = 0; first < block.size; first += STEP) {
+            const Int offset = uint64_t(first) * bits_of(TYPE) / 8;
+            if (offset % 64 == 0) {
+                UNROLL for (int t = 0; t < 4; t++) prefetch(block.later[key + t] + offset);
+            }
+            if constexpr (STEP > LANES) {
+                UNROLL for (int i = 0; i < STEP; i += LANES) add(first, i);
+            } else {
+                add(first, 0);
+            }
+        }
         UNROLL for (int h = 0; h < HEADS; h++)
-            folds[(h * DECODE_KEYS + key) / 4] = fold_four(sums[h][0], sums[h][1], sums[h][2], sums[h][3]);
+            folds[(h * DECODE_KEYS + key) / 4] =
+                fold_four(sums[h][0], sums[h][1], sums[h][2], sums[h][3]);
     }
 }
 
@@ -46,11 +55,13 @@ OUTLINED void mix_values(const KeyBlock block, Int first, const float* shares,
         UNROLL for (int v = 0; v < WIDTH; v++)
             sums[h][v] = load<Floats>(totals + h * block.size + first + v * LANES);
     for (Int key = 0; key < block.count; key++) {
-        if (!first) block.fetch(key, block.value_offset);
+        const Byte* later = block.later[key] + block.value_offset + first * bits_of(TYPE) / 8;
+        for (Int i = 0; i < WIDTH * LANES * bits_of(TYPE) / 8; i += 64) prefetch(later + i);
         const Byte* row = block.rows[key] + block.value_offset;
         UNROLL for (int v = 0; v < WIDTH; v++) {
-            Floats elements = CacheRow<TYPE>::elements(row, first + v * LANES);
-            UNROLL for (int h = 0; h < HEADS; h++) sums[h][v] += elements * shares[h * DECODE_KEYS + key];
+            Floats elements = row_elements<TYPE>(row, first, v * LANES);
+            UNROLL for (int h = 0; h < HEADS; h++)
+                sums[h][v] += elements * shares[h * DECODE_KEYS + key];
         }
     }
     UNROLL for (int h = 0; h < HEADS; h++)
@@ -64,54 +75,50 @@ struct Softmax {
     float highest = UNSEEN, q_sum = 0;
 };
 
-// The scales and lowest values of a block's keys, or of its values.
-struct RowScales {
-    alignas(64) float scale[DECODE_KEYS], lowest[DECODE_KEYS];
+// Of a block's keys, and of its values.
+using BlockScales = RowScales[2][DECODE_KEYS / LANES];
 
-    template <Number TYPE>
-    INLINE void read(const KeyBlock& block, Int offset) {
-        for (Int key = 0; key < DECODE_KEYS; key++) {
-            scale[key] = CacheRow<TYPE>::scale(block.rows[key] + offset, block.row_bytes);
-            lowest[key] = CacheRow<TYPE>::lowest(block.rows[key] + offset, block.row_bytes);
+// Turns each head's folded products into the shares of its values' elements.
+template <bool SCALED>
+OUTLINED void weigh_keys(const KeyBlock block, Int heads, const Floats* folds,
+                         const BlockScales& scales, float soft_cap, Softmax* softmaxes,
+                         float* shares, float* totals) {
+    for (Int h = 0; h < heads; h++, shares += DECODE_KEYS, totals += block.size) {
+        Softmax softmax = softmaxes[h];
+        Floats scores[DECODE_KEYS / LANES], peak = splat(softmax.highest);
+        UNROLL for (int key = 0; key < DECODE_KEYS; key += LANES) {
+            Floats score = join_folds(folds + (h * DECODE_KEYS + key) / 4);
+            const RowScales& by = scales[0][key / LANES];
+            if constexpr (SCALED) score = score * by.scale + softmax.q_sum * by.lowest;
+            score = cap_scores(score, soft_cap);
+            score = lane_numbers() + key < int32_t(block.count) ? score : splat(UNSEEN);
+            scores[key / LANES] = score, peak = larger(peak, score);
         }
-    }
-};
-
-// Turns one head's folded products into the shares of its values' elements.
-OUTLINED void weigh_keys(const KeyBlock& block, const Floats* folds,
-                                          const RowScales* scales, float soft_cap, Softmax& softmax,
-                                          float* shares, float* totals) {
-    Floats scores[DECODE_KEYS / LANES], peak = splat(softmax.highest);
-    UNROLL for (int key = 0; key < DECODE_KEYS; key += LANES) {
-        Floats score = join_folds(folds + key / 4);
-        if (scales)
-            score = score * load<Floats>(scales[0].scale + key) +
-                    softmax.q_sum * load<Floats>(scales[0].lowest + key);
-        score = lane_numbers() + key < int32_t(block.count) ? cap_scores(score, soft_cap) : splat(UNSEEN);
-        scores[key / LANES] = score, peak = larger(peak, score);
-    }
-    if (const float highest = lane_max(peak); highest > softmax.highest) {
-        const Floats decay = exponential(splat(softmax.highest - highest));
-        for (Int i = 0; i < block.size; i += LANES) store(totals + i, load<Floats>(totals + i) * decay);
-        softmax.weight *= decay, softmax.shift *= decay, softmax.highest = highest;
-    }
-    UNROLL for (int key = 0; key < DECODE_KEYS; key += LANES) {
-        Floats share = exponential(scores[key / LANES] - softmax.highest);
-        softmax.weight += share;
-        if (scales) {
-            softmax.shift += share * load<Floats>(scales[1].lowest + key);
-            share *= load<Floats>(scales[1].scale + key);
+        if (const float highest = lane_max(peak); highest > softmax.highest) {
+            const Floats decay = exponential(splat(softmax.highest - highest));
+            for (Int i = 0; i < block.size; i += LANES)
+                store(totals + i, load<Floats>(totals + i) * decay);
+            softmax.weight *= decay, softmax.shift *= decay, softmax.highest = highest;
         }
-        store(shares + key, share);
+        UNROLL for (int key = 0; key < DECODE_KEYS; key += LANES) {
+            Floats share = exponential(scores[key / LANES] - softmax.highest);
+            softmax.weight += share;
+            const RowScales& by = scales[1][key / LANES];
+            if constexpr (SCALED) softmax.shift += share * by.lowest, share *= by.scale;
+            store(shares + key, share);
+        }
+        softmaxes[h] = softmax;
     }
 }
 
 template <Number TYPE>
-void attend_block(const KeyBlock& block, Int heads, float soft_cap, const float* q,
-                  Softmax* softmax, float* totals) {
-    RowScales scales[2];
-    if constexpr (CacheRow<TYPE>::SCALED)
-        scales[0].read<TYPE>(block, 0), scales[1].read<TYPE>(block, block.value_offset);
+void attend_block(const KeyBlock& block, const uint32_t* stored_scales, Int heads, float soft_cap,
+                  const float* q, Softmax* softmax, float* totals) {
+    constexpr bool SCALED = has_scales(TYPE) || TYPE == Number::e4m3;
+    BlockScales scales;
+    for (int i = 0; SCALED && i < 2 * DECODE_KEYS; i += LANES)
+        scales[i / DECODE_KEYS][i % DECODE_KEYS / LANES] =
+            RowScales::of(TYPE, load<Words>(stored_scales + i));
     for (Int head = 0; head < heads; head += DECODE_HEADS)
         choose_count<DECODE_HEADS>(least(DECODE_HEADS, heads - head), [&](auto count) {
             Floats folds[count * DECODE_KEYS / 4];
@@ -119,15 +126,13 @@ void attend_block(const KeyBlock& block, Int heads, float soft_cap, const float*
             float* sums = totals + head * block.size;
             if (block.count < DECODE_KEYS) std::memset(folds, 0, sizeof folds);
             score_keys<TYPE, count>(block, q + head * block.size, folds);
-            for (int h = 0; h < count; h++)
-                weigh_keys(block, folds + h * DECODE_KEYS / 4, CacheRow<TYPE>::SCALED ? scales : nullptr,
-                           soft_cap, softmax[head + h], shares + h * DECODE_KEYS, sums + h * block.size);
+            weigh_keys<SCALED>(block, count, folds, scales, soft_cap, softmax + head, shares, sums);
+            constexpr int NARROW = padded_head(TYPE, 1) / LANES, WIDE = most(4, NARROW);
             Int first = 0;
-            for (; first + 4 * LANES <= block.size; first += 4 * LANES)
-                mix_values<TYPE, count, 4>(block, first, shares, sums);
-            if constexpr (LANES > 4)
-                for (; first < block.size; first += 16)
-                    mix_values<TYPE, count, 16 / LANES>(block, first, shares, sums);
+            for (; first + WIDE * LANES <= block.size; first += WIDE * LANES)
+                mix_values<TYPE, count, WIDE>(block, first, shares, sums);
+            for (; first < block.size; first += NARROW * LANES)
+                mix_values<TYPE, count, NARROW>(block, first, shares, sums);
         });
 }
 
@@ -137,8 +142,10 @@ enum { PARTIAL_HIGHEST, PARTIAL_WEIGHT, PARTIAL_EXTRAS };
 // Attends positions [first, end) for the query heads of one KV head.
 void attend_span(const AttentionCall& call, Int sequence, Int kv_head, Int first, Int end,
                  float* partials) {
-    const Int heads = call.heads / call.kv_heads, size = padded_head(call.cache_type, call.head_size);
-    Byte* memory = scratch<Byte>(Scratch::task, heads * (sizeof(Softmax) + 2 * size * sizeof(float)));
+    const Cache cache(call);
+    const Int heads = call.heads / call.kv_heads;
+    const Int size = padded_head(call.cache_type, call.head_size);
+    Byte* memory = scratch<Byte>(Scratch::task, heads * (sizeof(Softmax) + 2 * size * 4));
     Softmax* softmax = reinterpret_cast<Softmax*>(memory);
     float *q = reinterpret_cast<float*>(softmax + heads), *totals = q + heads * size;
     for (Int h = 0; h < heads; h++) {
@@ -156,22 +163,25 @@ void attend_span(const AttentionCall& call, Int sequence, Int kv_head, Int first
     const Byte* rows[2][DECODE_KEYS];
     auto find_block = [&](Int start, const Byte** found) {
         const Int count = least(DECODE_KEYS, end - start);
-        find_rows(call, sequence, kv_head, start, start + count, found);
+        cache.find_rows(sequence, kv_head, start, start + count, found);
         for (Int i = count; i < DECODE_KEYS; i++) found[i] = found[count - 1];
     };
     find_block(first, rows[0]);
+    alignas(64) uint32_t scales[2 * DECODE_KEYS] = {};
     for (Int now = 0; first < end; first += DECODE_KEYS, now ^= 1) {
         const bool last = first + DECODE_KEYS >= end;
         if (!last) find_block(first + DECODE_KEYS, rows[now ^ 1]);
-        const KeyBlock block{rows[now], rows[last ? now : now ^ 1], least(DECODE_KEYS, end - first),
-                             size, call.row_bytes, value_offset(call)};
+        const Int count = least(DECODE_KEYS, end - first);
+        cache.read_scales(sequence, kv_head, first, first + count, scales, scales + DECODE_KEYS);
+        const KeyBlock block{rows[now], rows[last ? now : now ^ 1], count, size, cache.side_bytes};
         choose_cache(call.cache_type, [&](auto type) {
-            attend_block<type>(block, heads, call.soft_cap, q, softmax, totals);
+            attend_block<type>(block, scales, heads, call.soft_cap, q, softmax, totals);
         });
     }
     for (Int h = 0; h < heads; h++, partials += size + PARTIAL_EXTRAS) {
         const float shift = lane_sum(softmax[h].shift);
-        for (Int i = 0; i < size; i += LANES) store(partials + i, load<Floats>(totals + h * size + i) + shift);
+        for (Int i = 0; i < size; i += LANES)
+            store(partials + i, load<Floats>(totals + h * size + i) + shift);
         partials[size + PARTIAL_HIGHEST] = softmax[h].highest;
         partials[size + PARTIAL_WEIGHT] = lane_sum(softmax[h].weight);
     }
@@ -225,10 +235,11 @@ void attend_decodes(const AttentionCall& call) {
     float* partials = scratch<float>(Scratch::hidden, count * call.heads * stride);
     auto join = [&](Int task) {
         const Span& first = spans[task / call.kv_heads];
-        const Int row = call.query_starts[first.sequence] * call.heads + task % call.kv_heads * group;
+        const Int token = call.query_starts[first.sequence], head = task % call.kv_heads * group;
+        Array out = Array(call.out, call.dtype) + (token * call.heads + head) * call.head_size;
         for (Int h = 0; h < group; h++)
-            join_spans(call, partials + (task * group + h) * stride, first.siblings, call.heads * stride,
-                       Array(call.out, call.dtype) + (row + h) * call.head_size);
+            join_spans(call, partials + (task * group + h) * stride, first.siblings,
+                       call.heads * stride, out + h * call.head_size);
     };
     parallel(count * call.kv_heads, keys * call.kv_heads * call.head_size, [&](Int task) {
         const Span& mine = spans[task / call.kv_heads];

@@ -55,8 +55,8 @@ class Prefill {
 
     void run() {
         const Int end = panels[panel_count - 1].positions[PANEL - 1] + 1;
-        for (Int first = window_start(call, panels[0].positions[0]); first < end;
-             first += PREFILL_KEYS) {
+        const Int start = window_start(call, panels[0].positions[0]);
+        for (Int first = start; first < end; first += PREFILL_KEYS) {
             const Int count = least(PREFILL_KEYS, end - first);
             choose_cache(call.cache_type, [&](auto type) { read_cache<type>(first, count); });
             for (QueryPanel* panel = panels; panel < panels + panel_count; panel++) {
@@ -71,47 +71,64 @@ class Prefill {
   private:
     // Lanes past the last row keep a zero query at the last row's position.
     void read_queries(QueryPanel& panel, Int first) {
-        const Int start = call.query_starts[rows.sequence];
-        const Int cached =
-            call.lengths[rows.sequence] - (call.query_starts[rows.sequence + 1] - start);
-        for (Int lane = 0; lane < PANEL; lane++) {
-            const Int r = least(first + lane, rows.end - 1);
-            panel.positions[lane] = cached + r / group;
-            panel.highest[lane] = UNSEEN, panel.weight[lane] = 0;
-            if (r != first + lane) continue;
-            Array q =
-                head_of(call.q, call.dtype, start + r / group, rows.kv_head * group + r % group);
-            Array words(values, PAIRS ? Number::bf16 : Number::f32);
-            for (Int i = 0; i < size; i += LANES) words.set(i, q.get(i, call.head_size));
-            for (Int step = 0, end = steps; step < end; step++)
-                panel.q[step * PANEL + lane] = values[step];
+        const Int cached = call.lengths[rows.sequence] - call.query_starts[rows.sequence + 1];
+        each_lane(first, [&](Int lane, Int token, Int head) {
+            for (Int i = lane; i < PANEL; i++) panel.positions[i] = cached + token;
+            const Array q = head_of(call.q, call.dtype, token, head);
+            const Array words(values, PAIRS ? Number::bf16 : Number::f32);
+            const Int head_size = call.head_size, padded = size;
+            for (Int i = 0; i < padded; i += LANES) words.set(i, q.get(i, head_size));
+            uint32_t* out = panel.q + lane;
+            for (Int step = 0; step < padded / PER_WORD; step++)
+                out[step * PANEL] = load<uint32_t>(words.data + 4 * step);
+        });
+        for (Int i = 0; i < PANEL; i++) panel.highest[i] = UNSEEN, panel.weight[i] = 0;
+    }
+
+    // Calls use(lane, token, head) for the rows of the panel that starts at row `first`.
+    template <class Use>
+    INLINE void each_lane(Int first, const Use& use) const {
+        Int token = call.query_starts[rows.sequence] + first / group, head = first % group;
+        for (Int lane = 0; lane < least(PANEL, rows.end - first); lane++) {
+            use(lane, token, rows.kv_head * group + head);
+            if (++head == group) token++, head = 0;
         }
     }
 
     // Keys become inputs, and values [step][element], with zeros up to a multiple of four steps.
     template <Number TYPE>
     void read_cache(Int first, Int count) {
+        const Cache cache(call);
         const Byte* found[PREFILL_KEYS];
-        find_rows(call, rows.sequence, rows.kv_head, first, first + count, found);
-        const Int stored = padded_head(TYPE, call.head_size), row_bytes = call.row_bytes;
+        uint32_t scales[2][PREFILL_KEYS];
+        cache.find_rows(rows.sequence, rows.kv_head, first, first + count, found);
+        cache.read_scales(rows.sequence, rows.kv_head, first, first + count, scales[0], scales[1]);
+        const Int stored = padded_head(TYPE, call.head_size), size = this->size;
+        float* const row = this->row;
         for (Int key = 0; key < count; key++) {
-            CacheRow<TYPE>::read(found[key], row_bytes, stored, row);
-            keys.set(key, Array(row, Number::f32), call.head_size);
+            for (Int i = 0; i < cache.row_bytes; i += 64)
+                prefetch(found[key] + cache.side_bytes + i);
+            if constexpr (bits_of(TYPE) < 16) {
+                read_row<TYPE>(found[key], scales[0] + key, stored, row);
+                keys.set(key, Array(row, Number::f32), call.head_size);
+            } else {
+                keys.set(key, Array(found[key], TYPE), call.head_size);
+            }
         }
-        for (Int step = 0; step < round_up(ceil_div(count, PER_WORD), 4); step++) {
+        uint32_t* out = values;
+        for (Int step = 0; step < round_up(ceil_div(count, PER_WORD), 4); step++, out += size) {
             for (Int i = 0, key = step * PER_WORD; i < PER_WORD; i++, key++) {
-                if (key >= count)
-                    std::memset(row + i * size, 0, size * sizeof(float));
-                else
-                    CacheRow<TYPE>::read(found[key] + value_offset(call), row_bytes, stored,
-                                         row + i * size);
+                float* value = row + i * size;
+                if (key >= count) std::memset(value, 0, size * sizeof(float));
+                else read_row<TYPE>(found[key] + cache.side_bytes, scales[1] + key, stored, value);
             }
-            for (Int i = 0; i < size; i += LANES) {
-                Floats value = load<Floats>(row + i);
-                store(values + step * size + i,
-                      PAIRS ? make_pairs(value, load<Floats>(row + size + i)) : Words(value));
-            }
+            for (Int i = 0; i < size; i += LANES)
+                store(out + i, to_words(load<Floats>(row + i), load<Floats>(row + size + i)));
         }
+    }
+
+    static INLINE Words to_words(Floats first, Floats second) {
+        return PAIRS ? make_pairs(first, second) : Words(first);
     }
 
     void attend(QueryPanel& panel, Int first, Int count) {
@@ -131,46 +148,64 @@ class Prefill {
 
     // Replaces one vector of queries' scores with their shares, as a panel.
     void weigh(QueryPanel& panel, Int lane, Int first, Int count, Int share_steps, float* scores) {
-        const float scale = call.scale, soft_cap = call.soft_cap;
-        const Ints positions = load<Ints>(panel.positions + lane);
-        const uint32_t window = call.window ? least(call.window, INT32_MAX) : INT32_MAX;
         const Floats before = load<Floats>(panel.highest + lane);
-        Floats highest = before, weight{};
-        for (Int key = 0; key < count; key++) {
-            Floats score = cap_scores(load<Floats>(scores + key * PANEL) * scale, soft_cap);
-            // A later key's distance wraps around, and so is outside any window too.
-            score =
-                Words(positions - int32_t(first + key)) < window ? score : splat(-__builtin_inff());
-            store(scores + key * PANEL, score);
-            highest = larger(highest, score);
-        }
+        const bool all_seen = first + count <= panel.positions[lane] + 1 &&
+                              first >= window_start(call, panel.positions[lane + LANES - 1]);
+        // Most blocks need no mask or cap, and are scaled on their way into the exponential.
+        const bool plain = all_seen && !call.soft_cap && call.scale > 0;
+        const float scale = plain ? call.scale : 1;
+        if (!plain) mask(load<Ints>(panel.positions + lane), first, count, scores);
+        Floats peaks[4] = {splat(UNSEEN), splat(UNSEEN), splat(UNSEEN), splat(UNSEEN)};
+        for (Int key = 0; key < count; key += 4)
+            UNROLL for (int i = 0; i < 4; i++)
+                peaks[i] = larger(peaks[i], load<Floats>(scores + (key + i) * PANEL));
+        const Floats peak = larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3]));
+        const Floats highest = larger(before, peak * scale);
+
+        constexpr float LOG2_E = 1.44269504f;
+        const Floats offset = highest * LOG2_E;
+        auto share = [&](Int key) INLINED {
+            Floats score = load<Floats>(scores + key * PANEL);
+            return PAIRS ? rough_power_of_two(score * (scale * LOG2_E) - offset)
+                         : exponential(score * scale - highest);
+        };
+        Floats weight{};
         for (Int step = 0; step < share_steps; step++) {
-            Floats shares[PER_WORD];
-        UNROLL for (Int i = 0; i < PER_WORD; i++)
-                shares[i] = exponential(load<Floats>(scores + (step * PER_WORD + i) * PANEL) - highest);
-            weight += PAIRS ? shares[0] + shares[PER_WORD - 1] : shares[0];
-            store(scores + step * PANEL, PAIRS ? make_pairs(shares[0], shares[PER_WORD - 1]) : Words(shares[0]));
+            Floats a = share(step * PER_WORD), b = PAIRS ? share(step * PER_WORD + 1) : a;
+            weight += PAIRS ? a + b : a;
+            store(scores + step * PANEL, to_words(a, b));
         }
         const Floats decay = exponential(before - highest);
         store(panel.highest + lane, highest);
         store(panel.weight + lane, load<Floats>(panel.weight + lane) * decay + weight);
-        for (float *total = panel.totals + lane, *end = total + call.head_size * PANEL; total < end; total += PANEL)
+        float* const end = panel.totals + call.head_size * PANEL;
+        for (float* total = panel.totals + lane; total < end; total += PANEL)
             store(total, load<Floats>(total) * decay);
     }
 
-    void write_results(const QueryPanel& panel, Int first) {
+    // Scales and caps scores, and hides those that a query may not see.
+    void mask(Ints positions, Int first, Int count, float* scores) const {
+        const float scale = call.scale, soft_cap = call.soft_cap;
+        const uint32_t window = call.window ? least(call.window, INT32_MAX) : INT32_MAX;
+        for (Int key = 0; key < count; key++, scores += PANEL) {
+            Floats score = cap_scores(load<Floats>(scores) * scale, soft_cap);
+            // A later key's distance wraps around, and so is outside any window too.
+            Words distance = Words(positions - int32_t(first + key));
+            store(scores, distance < window ? score : splat(-__builtin_inff()));
+        }
+    }
+
+    void write_results(const QueryPanel& panel, Int first) const {
         const Int head_size = call.head_size;
-        for (Int lane = 0, r = first; lane < PANEL && r < rows.end; lane++, r++) {
-            const Int token = call.query_starts[rows.sequence] + r / group;
-            const Int head = rows.kv_head * group + r % group;
+        each_lane(first, [&](Int lane, Int token, Int head) {
             Array out = Array(call.out, call.dtype) + (token * call.heads + head) * head_size;
-            const float factor = 1 / panel.weight[lane];
+            const float factor = 1 / panel.weight[lane], *totals = panel.totals + lane;
             for (Int i = 0; i < head_size; i += LANES) {
-                Floats total;
-                UNROLL for (int j = 0; j < LANES; j++) total[j] = panel.totals[(i + j) * PANEL + lane];
+                Floats total{};
+                UNROLL for (int j = 0; j < LANES; j++) total[j] = totals[(i + j) * PANEL];
                 out.set(i, head_size, total * factor);
             }
-        }
+        });
     }
 
     const AttentionCall& call;
@@ -185,7 +220,8 @@ class Prefill {
 void attend_prefills(const AttentionCall& call) {
     const Int group = call.heads / call.kv_heads, rows = call.tokens * call.heads;
     const Int panels = most(1, least(QUERY_PANELS, rows / (4 * thread_count() * PANEL)));
-    QueryRows* tasks = scratch<QueryRows>(Scratch::schedule, call.sequences * call.kv_heads + rows / PANEL);
+    const Int most_tasks = call.sequences * call.kv_heads + rows / PANEL;
+    QueryRows* tasks = scratch<QueryRows>(Scratch::schedule, most_tasks);
     Int count = 0, cycles = 0;
     for (Int sequence = 0; sequence < call.sequences; sequence++) {
         const Int tokens = call.query_starts[sequence + 1] - call.query_starts[sequence];

@@ -1,5 +1,6 @@
-// The KV cache. A page is [kv head][keys, values][token] rows. A row holds a head's elements,
-// padded to whole vectors, and then its scale (int8), or its scale and lowest value (int4).
+// The KV cache. A page is [kv head][keys, values] sides. A side has a row of elements for each
+// token, padded to whole vectors. In an integer cache a word for each token follows: its scale
+// (int8), or its scale and lowest value in float16 (int4).
 #pragma once
 
 #include "numbers.h"
@@ -16,54 +17,56 @@ INLINE void choose_cache(Number type, const Use& use) {
     choose<N::bf16, N::f32, N::f16, N::e4m3, N::e5m2, N::i8, N::i4>(type, use);
 }
 
-// A row's value is element * scale + lowest.
+constexpr bool has_scales(Number type) { return type == Number::i8 || type == Number::i4; }
+
+// LANES elements from `first + index` on. `first` is a multiple of what heads are padded to.
 template <Number TYPE>
-struct CacheRow {
-    static constexpr bool SCALED = TYPE == Number::i8 || TYPE == Number::i4 || TYPE == Number::e4m3;
-    static constexpr bool SHIFTED = TYPE == Number::i4;
-
-    static INLINE Floats elements(const Byte* row, Int index) {
+INLINE Floats row_elements(const Byte* row, Int first, int index) {
+    row += uint64_t(first) * bits_of(TYPE) / 8;
+    if constexpr (TYPE == Number::i4) {
         // In each 32 four-bit elements, the first 16 are the low nibbles.
-        if constexpr (TYPE == Number::i4)
-            return from_nibble(Words(load_bytes(row + index / 32 * 16 + index % 16)) >>
-                               (index & 16) / 4);
-        else
-            return load_floats<TYPE>(row + index * bytes_of(TYPE));
+        Words bytes = Words(load_bytes(row + index / 32 * 16 + index % 16));
+        return from_nibble(index & 16 ? bytes >> 4 : bytes);
+    } else {
+        return load_floats<TYPE>(row + index * bytes_of(TYPE));
     }
-    static INLINE float scale(const Byte* row, Int row_bytes) {
-        if constexpr (TYPE == Number::i8) return load<float>(row + row_bytes - 4);
-        if constexpr (TYPE == Number::i4) return halves(row + row_bytes - 4)[0];
-        return TYPE == Number::e4m3 ? E4M3_SHORTFALL : 1;
-    }
-    static INLINE float lowest(const Byte* row, Int row_bytes) {
-        return SHIFTED ? halves(row + row_bytes - 4)[1] : 0;
-    }
-    static INLINE void read(const Byte* row, Int row_bytes, Int size, float* out) {
-        const float factor = scale(row, row_bytes), shift = lowest(row, row_bytes);
-        for (Int i = 0; i < size; i += LANES)
-            store(out + i, SCALED ? elements(row, i) * factor + shift : elements(row, i));
-    }
+}
 
-  private:
-    static INLINE Floats halves(const Byte* from) {
-        return from_f16(Halves{load<uint16_t>(from), load<uint16_t>(from + 2)});
+// A row's values are its elements * scale + lowest.
+struct RowScales {
+    Floats scale, lowest;
+
+    static INLINE RowScales of(Number type, Words stored) {
+        if (type == Number::i8) return {Floats(stored), Floats{}};
+        if (type == Number::i4) return {from_f16(narrow(stored)), from_f16(narrow(stored >> 16))};
+        return {splat(type == Number::e4m3 ? E4M3_SHORTFALL : 1), Floats{}};
     }
 };
+
+template <Number TYPE>
+INLINE void read_row(const Byte* row, const uint32_t* stored_scale, Int size, float* out) {
+    const RowScales by = RowScales::of(TYPE, has_scales(TYPE) ? splat_word(stored_scale) : Words{});
+    for (Int first = 0; first < size; first += padded_head(TYPE, 1))
+        for (int i = 0; i < padded_head(TYPE, 1); i += LANES) {
+            Floats elements = row_elements<TYPE>(row, first, i);
+            store(out + first + i, bits_of(TYPE) < 16 ? elements * by.scale + by.lowest : elements);
+        }
+}
 
 INLINE Floats clamp(Floats value, float limit) {
     return larger(smaller(value, splat(limit)), splat(-limit));
 }
 
-void write_int8_row(Array x, Int size, Int padded, Byte* row) {
+void write_int8_row(Array x, Int size, Int padded, Byte* row, Byte* scales) {
     Floats peak = splat(1e-20f);
     for (Int i = 0; i < size; i += LANES) peak = larger(peak, magnitude(x.get(i, size)));
     const float scale = lane_max(peak) / 127;
     for (Int i = 0; i < padded; i += LANES)
         store(row + i, low_bytes(Words(nearest(x.get(i, size) / scale))));
-    store(row + padded, scale);
+    store(scales, scale);
 }
 
-void write_int4_row(Array x, Int size, Int padded, Byte* row) {
+void write_int4_row(Array x, Int size, Int padded, Byte* row, Byte* scales) {
     constexpr float LIMIT = 65504;
     Floats high = splat(-LIMIT), low = splat(LIMIT);
     for (Int i = 0; i < size; i += LANES) {
@@ -80,14 +83,14 @@ void write_int4_row(Array x, Int size, Int padded, Byte* row) {
     for (Int first = 0; first < padded; first += 32)
         for (Int i = 0; i < 16; i += LANES)
             store(row + first / 2 + i, low_bytes(codes(first + i) | codes(first + 16 + i) << 4));
-    store(row + padded / 2, uint16_t(scale[0]));
-    store(row + padded / 2 + 2, uint16_t(lowest[0]));
+    store(scales, uint16_t(scale[0]));
+    store(scales + 2, uint16_t(lowest[0]));
 }
 
-void write_row(Number type, Array x, Int size, Byte* row) {
+void write_row(Number type, Array x, Int size, Byte* row, Byte* scales) {
     const Int padded = padded_head(type, size);
-    if (type == Number::i8) return write_int8_row(x, size, padded, row);
-    if (type == Number::i4) return write_int4_row(x, size, padded, row);
+    if (type == Number::i8) return write_int8_row(x, size, padded, row, scales);
+    if (type == Number::i4) return write_int4_row(x, size, padded, row, scales);
     for (Int i = 0; i < padded; i += LANES) {
         Floats value = x.get(i, size);
         if (type == Number::e4m3)
@@ -99,26 +102,69 @@ void write_row(Number type, Array x, Int size, Byte* row) {
     }
 }
 
-// Bytes from a token's key to its value.
-INLINE Int value_offset(const AttentionCall& call) { return call.page_size * call.row_bytes; }
-
-INLINE Byte* key_row(const AttentionCall& call, Int page, Int kv_head, Int token) {
-    return call.cache + page * call.page_stride + kv_head * 2 * value_offset(call) +
-           token * call.row_bytes;
+INLINE void copy_words(uint32_t* to, const Byte* from, Int count) {
+    Int i = 0;
+    for (; i + LANES <= count; i += LANES) store(to + i, in_register(load<Words>(from + 4 * i)));
+    if (i < count) std::memcpy(to + i, from + 4 * i, 4 * (count - i));
 }
 
-// The key rows of a sequence's positions [first, end).
-INLINE void find_rows(const AttentionCall& call, Int sequence, Int kv_head, Int first, Int end,
-                      const Byte** rows) {
-    const int32_t* page = call.page_table + sequence * call.table_stride + first / call.page_size;
-    const Int row_bytes = call.row_bytes;
-    for (Int token = first % call.page_size; first < end; page++, token = 0) {
-        const Byte* row = key_row(call, *page, kv_head, token);
-        const Int count = least(call.page_size - token, end - first);
-        for (Int i = 0; i < count; i++) *rows++ = row + i * row_bytes;
-        first += count;
+struct Cache {
+    const AttentionCall& call;
+    const Int row_bytes, side_bytes;  // A token's value lies `side_bytes` after its key.
+
+    explicit Cache(const AttentionCall& call)
+        : call(call),
+          row_bytes(padded_head(call.cache_type, call.head_size) * bits_of(call.cache_type) / 8),
+          side_bytes(call.page_size * (row_bytes + (has_scales(call.cache_type) ? 4 : 0))) {}
+
+    Byte* keys(Int page, Int kv_head) const {
+        return call.cache + page * call.page_stride + kv_head * 2 * side_bytes;
     }
-}
+
+    void write(Int token) const {
+        const Int page = call.slots[token] / call.page_size;
+        const Int slot = call.slots[token] % call.page_size;
+        for (Int head = 0; head < call.kv_heads; head++) {
+            Byte* side = keys(page, head);
+            for (const Heads& source : {call.k, call.v}) {
+                write_row(call.cache_type, head_of(source, call.dtype, token, head), call.head_size,
+                          side + slot * row_bytes, side + call.page_size * row_bytes + slot * 4);
+                side += side_bytes;
+            }
+        }
+    }
+
+    // Calls use(tokens before, tokens, first key, its scale) for each page of [first, end).
+    template <class Use>
+    INLINE void each_page(Int sequence, Int kv_head, Int first, Int end, const Use& use) const {
+        const uint32_t size = call.page_size, start = first;
+        const int32_t* page = call.page_table + sequence * call.table_stride + start / size;
+        for (Int done = 0, slot = start % size; first + done < end; page++, slot = 0) {
+            const Byte* side = keys(*page, kv_head);
+            const Int count = least(size - slot, end - first - done);
+            use(done, count, side + slot * row_bytes, side + size * row_bytes + slot * 4);
+            done += count;
+        }
+    }
+
+    // Gives the key rows of [first, end), and starts fetching their scales.
+    INLINE void find_rows(Int sequence, Int kv_head, Int first, Int end, const Byte** rows) const {
+        each_page(sequence, kv_head, first, end, [&](Int done, Int count, auto row, auto scales) {
+            const Int stride = row_bytes;
+            for (Int i = 0; i < count; i++) rows[done + i] = row + i * stride;
+            if (has_scales(call.cache_type)) prefetch(scales), prefetch(scales + side_bytes);
+        });
+    }
+
+    INLINE void read_scales(Int sequence, Int kv_head, Int first, Int end, uint32_t* of_keys,
+                            uint32_t* of_values) const {
+        if (!has_scales(call.cache_type)) return;
+        each_page(sequence, kv_head, first, end, [&](Int done, Int count, auto, auto scales) {
+            copy_words(of_keys + done, scales, count);
+            copy_words(of_values + done, scales + side_bytes, count);
+        });
+    }
+};
 
 // The first position that a query at `position` sees.
 INLINE Int window_start(const AttentionCall& call, Int position) {

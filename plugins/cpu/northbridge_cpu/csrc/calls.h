@@ -31,6 +31,14 @@ struct LinearCall {
     Matrix weight;
 };
 
+struct RowsCall {
+    const int64_t* indices;
+    Int count;
+    void* out;
+    Number dtype;
+    Matrix weight;
+};
+
 struct MoECall {
     const void* x;
     Int x_stride, tokens;
@@ -61,7 +69,7 @@ struct AttentionCall {
     const int64_t* slots;
     Int sequences, table_stride;
     Number dtype, cache_type;
-    Int heads, kv_heads, head_size, page_size, row_bytes, window;
+    Int heads, kv_heads, head_size, page_size, window;
     double scale, soft_cap;
 };
 
@@ -99,6 +107,7 @@ struct ActivationCall {
 // The kernels of one instruction set.
 struct Kernels {
     void (*linear)(const LinearCall&);
+    void (*rows)(const RowsCall&);
     void (*moe)(const MoECall&);
     void (*attention)(const AttentionCall&);
     void (*norm)(const NormCall&);

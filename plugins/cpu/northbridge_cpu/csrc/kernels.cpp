@@ -7,21 +7,14 @@
 #include "norm.h"
 #include "probes.h"
 #include "rotary.h"
+#include "rows.h"
 
 namespace {
 
 void attention(const AttentionCall& call) {
-    parallel(call.tokens, call.tokens * call.kv_heads * call.head_size * 4, [&](Int token) {
-        const Int page = call.slots[token] / call.page_size,
-                  slot = call.slots[token] % call.page_size;
-        for (Int head = 0; head < call.kv_heads; head++) {
-            Byte* row = key_row(call, page, head, slot);
-            write_row(call.cache_type, head_of(call.k, call.dtype, token, head), call.head_size,
-                      row);
-            write_row(call.cache_type, head_of(call.v, call.dtype, token, head), call.head_size,
-                      row + value_offset(call));
-        }
-    });
+    const Cache cache(call);
+    const Int cycles = call.tokens * call.kv_heads * call.head_size * 4;
+    parallel(call.tokens, cycles, [&](Int token) { cache.write(token); });
     attend_decodes(call);
     if (call.tokens > call.sequences) attend_prefills(call);
 }
@@ -49,5 +42,6 @@ void sum(Number dtype, const Byte* first, Int stride, Int parts, Int count, void
 }  // namespace
 
 extern const Kernels KERNELS;
-const Kernels KERNELS = {linear,           moe, attention,       norm,       rotary,
-                         gated_activation, sum, spin_arithmetic, read_memory};
+const Kernels KERNELS = {
+    linear, rows, moe, attention, norm, rotary, gated_activation, sum, spin_arithmetic, read_memory,
+};

@@ -39,7 +39,8 @@ enum class Op : Int {
     all_reduce,
     all_gather,
     send,
-    receive
+    receive,
+    rows
 };
 
 const Kernels* chosen = &kernels_portable;
@@ -85,6 +86,7 @@ struct Arguments {
 void run(Op op, const Arguments& arguments) {
     switch (op) {
         case Op::linear: return chosen->linear(arguments.as<LinearCall>());
+        case Op::rows: return chosen->rows(arguments.as<RowsCall>());
         case Op::moe: return chosen->moe(arguments.as<MoECall>());
         case Op::attention: return chosen->attention(arguments.as<AttentionCall>());
         case Op::norm: return chosen->norm(arguments.as<NormCall>());

@@ -99,6 +99,16 @@ INLINE Floats exponential(Floats x) {
     return x < -87.f ? Floats{} : series * Floats((power + 127) << 23);
 }
 
+// 2 to the power x <= 0, within 0.02%: enough for a result that becomes a bfloat16.
+// Exactly zero from -127 down.
+INLINE Floats rough_power_of_two(Floats x) {
+    constexpr float ROUNDER = 0x1.8p23f;
+    x = larger(splat(-127), x);
+    Floats whole = x + ROUNDER, r = x - (whole - ROUNDER);
+    Floats series = ((0.05500893f * r + 0.24221096f) * r + 0.69328293f) * r + 1.f;
+    return Floats(Words(series) + (Words(whole) << 23));
+}
+
 INLINE Floats hyperbolic_tangent(Floats x) { return 1.f - 2.f / (exponential(x + x) + 1.f); }
 
 }  // namespace

@@ -15,30 +15,38 @@ constexpr int ROUNDED_TOKENS = VECTORS == 2 ? 6 : 2;
 // How far ahead of the arithmetic weights are fetched, at least.
 constexpr Int LOOKAHEAD_BYTES = 4096;
 
+bool has_plain_scales(const Matrix& matrix) {
+    return !matrix.zero_points && !matrix.row_scales && !matrix.group_index &&
+           matrix.group_size % BLOCK == 0 && bits_of(matrix.scale_type) >= 16;
+}
+
 Form form_for(const Matrix& matrix, Number dtype, Int tokens) {
     const bool integers = matrix.element == Number::i8 || matrix.element == Number::i4;
     if (matrix.may_round_inputs && integers && bits_of(matrix.element) <= WIDEST_DOT_CODE &&
-        !matrix.zero_points && !matrix.group_index && matrix.group_size % BLOCK == 0)
+        has_plain_scales(matrix))
         return Form::rounded;
     const bool repays = matrix.element == Number::bf16 || tokens > DECODING_TOKENS;
     return MULTIPLIES_PAIRS && dtype == Number::bf16 && repays ? Form::pairs : Form::floats;
 }
 
 struct Panel {
+    Array stored_scales;
     const Byte* codes;
     const int32_t* group_index;
     uint32_t group_size;
     // Both are [group][PANEL], and `zero_stride` is 0 where all groups share one row of zeros.
+    // Rounded inputs need neither.
     const float *scales, *zeros;
     Int zero_stride;
 
-    Panel(const Matrix& matrix, const Byte* bytes) {
+    Panel(const Matrix& matrix, const Byte* bytes, Form form)
+        : stored_scales(bytes, matrix.scale_type) {
         const Int columns = round_up(matrix.columns, BLOCK), count = matrix.groups * PANEL;
         codes = bytes + matrix.panel_bytes - columns * PANEL * bits_of(matrix.element) / 8;
         group_index = matrix.group_index, group_size = matrix.group_size;
         zero_stride = matrix.zero_points ? PANEL : 0;
         scales = zeros = nullptr;
-        if (!count) return;
+        if (!count || form == Form::rounded) return;
 
         // Columns of padding may fall in groups past the last, whose scale is zero.
         const Int padded = count + BLOCK / 8 * PANEL;
@@ -163,7 +171,7 @@ OUTLINED void rounded_tile(const Panel& panel, Int first, Int columns,
                                             const uint32_t* x, float* out, Lookahead ahead) {
     Sums<TOKENS, 1> sums(out, first > 0);
     const Byte* codes = panel.codes + first * PANEL * BITS / 8;
-    const float* all_scales = panel.scales;
+    const Array all_scales = panel.stored_scales;
     GroupCursor cursor(panel, first);
     for (Int k = 0; k < columns; k += BLOCK, x += sizeof(RoundedBlock) / 4, cursor.advance(BLOCK)) {
         auto block = [&](int t) INLINED { return (const RoundedBlock*)(x + t * CHUNK); };
@@ -185,7 +193,7 @@ OUTLINED void rounded_tile(const Panel& panel, Int first, Int columns,
             }
         }
         UNROLL for (int v = 0; v < VECTORS; v++) {
-            Floats scales = load<Floats>(all_scales + cursor.group * PANEL + v * LANES);
+            Floats scales = all_scales.get(cursor.group * PANEL + v * LANES);
             UNROLL for (int t = 0; t < TOKENS; t++)
                 sums.at[0][t][v] +=
                     to_floats(finish_dots(dots[t][v], offset(t))) * (scales * block(t)->scale);
@@ -267,12 +275,12 @@ struct ChunkProduct {
 // `following` is the panel that this thread will probably want next.
 void multiply_panel(const Matrix& matrix, const Byte* bytes, const Byte* following,
                     const Inputs& inputs, Int token, Int tokens, float* sums) {
-    const Panel panel(matrix, bytes);
+    const Panel panel(matrix, bytes, inputs.form);
     const Int columns = round_up(matrix.columns, BLOCK), step = chunk_columns(inputs.form);
     const Int bytes_per_block = ceil_div(matrix.panel_bytes, columns / BLOCK);
     // The first of several tiles reads a whole chunk, so all of it must have come by then.
     const Int chunk_bytes = step / BLOCK * bytes_per_block;
-    Int fetched = LOOKAHEAD_BYTES + (tokens > DECODING_TOKENS ? chunk_bytes : 0);
+    Int fetched = panel.codes - bytes + LOOKAHEAD_BYTES + (tokens > DECODING_TOKENS ? chunk_bytes : 0);
     for (Int chunk = 0, first = 0; first < columns; chunk++, first += step) {
         const Int width = least(step, columns - first), share = width / BLOCK * bytes_per_block;
         const bool beyond = fetched + share / 2 > matrix.panel_bytes;

@@ -63,29 +63,33 @@ OUTLINED void tile(const uint32_t* panel, const uint32_t* x, Int step_stride,
                                     Int steps, float* out, bool resume, Lookahead ahead) {
     Sums<TOKENS> sums(out, resume);
     const uint32_t* next_tile = x + TOKENS * TOKEN_STRIDE;
-    for (const uint32_t* end = panel + steps * PANEL; panel < end;) {
-        UNROLL for (int c = 0; c < sums.copies; c++, panel += PANEL, x += step_stride) {
-            if constexpr (TOKEN_STRIDE > 1) ahead.fetch<2>();
-            if constexpr (TOKEN_STRIDE > 1 && TOKENS > 6) prefetch(next_tile), next_tile += TOKENS;
-            // Whichever side is smaller stays in registers while the other passes through one.
-            if constexpr (TOKENS < VECTORS) {
-                Words inputs[TOKENS];
-                UNROLL for (int t = 0; t < TOKENS; t++) inputs[t] = splat_word(x + t * TOKEN_STRIDE);
-                UNROLL for (int v = 0; v < VECTORS; v++) {
-                    Words weights = in_register(load<Words>(panel + v * LANES));
-                    UNROLL for (int t = 0; t < TOKENS; t++)
-                        sums.at[c][t][v] = multiply_add<PAIRS>(sums.at[c][t][v], weights, inputs[t]);
-                }
-            } else {
-                Words weights[VECTORS];
-                UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = load<Words>(panel + v * LANES);
-                UNROLL for (int t = 0; t < TOKENS; t++) {
-                    Words input = splat_word(x + t * TOKEN_STRIDE);
-                    UNROLL for (int v = 0; v < VECTORS; v++)
-                        sums.at[c][t][v] = multiply_add<PAIRS>(sums.at[c][t][v], weights[v], input);
-                }
+    auto step = [&](Floats(&at)[TOKENS][VECTORS]) INLINED {
+        if constexpr (TOKEN_STRIDE > 1) ahead.fetch<2>();
+        if constexpr (TOKEN_STRIDE > 1 && TOKENS > 6) prefetch(next_tile), next_tile += TOKENS;
+        // Whichever side is smaller stays in registers while the other passes through one.
+        if constexpr (TOKENS < VECTORS) {
+            Words inputs[TOKENS];
+            UNROLL for (int t = 0; t < TOKENS; t++) inputs[t] = splat_word(x + t * TOKEN_STRIDE);
+            UNROLL for (int v = 0; v < VECTORS; v++) {
+                Words weights = in_register(load<Words>(panel + v * LANES));
+                UNROLL for (int t = 0; t < TOKENS; t++)
+                    at[t][v] = multiply_add<PAIRS>(at[t][v], weights, inputs[t]);
+            }
+        } else {
+            Words weights[VECTORS];
+            UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = load<Words>(panel + v * LANES);
+            UNROLL for (int t = 0; t < TOKENS; t++) {
+                Words input = splat_word(x + t * TOKEN_STRIDE);
+                UNROLL for (int v = 0; v < VECTORS; v++)
+                    at[t][v] = multiply_add<PAIRS>(at[t][v], weights[v], input);
             }
         }
+        panel += PANEL, x += step_stride;
+    };
+    for (const uint32_t* end = panel + steps * PANEL; panel < end;) {
+        step(sums.at[0]);
+        if constexpr (sums.copies > 1) step(sums.at[1]);
+        if constexpr (sums.copies > 2) step(sums.at[2]), step(sums.at[3]);
     }
     sums.write(out);
 }
