@@ -1,10 +1,14 @@
 """SmolLM2-135M-Instruct's log-probabilities against transformers', on the default device."""
 
+import json
+
+import jsonschema
+import llguidance.hf
 import pytest
 import torch
 import transformers
 
-from northbridge import LLM, SamplingParams
+from northbridge import LLM, SamplingParams, StructuredOutputsParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = (
@@ -92,6 +96,21 @@ def test_chat_stops_at_the_end_of_the_turn(llm):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     (output,) = llm.chat(question, SamplingParams(temperature=0, max_tokens=40))[0].outputs
     assert "Paris" in output.text and "<|" not in output.text and output.finish_reason == "stop"
+
+
+def test_structured_output(llm):
+    city = {"city": {"type": "string", "maxLength": 12}}
+    schema = {"type": "object", "properties": city, "required": ["city"]}
+    structure = StructuredOutputsParams(json=schema | {"additionalProperties": False})
+    params = SamplingParams(temperature=0, max_tokens=30, structured_outputs=structure)
+    (result,) = llm.generate("The capital of France, as JSON: ", params)
+    jsonschema.validate(json.loads(result.outputs[0].text), schema)
+
+
+def test_every_tokens_bytes_are_what_llguidance_reads(llm):
+    ours, theirs = llm.engine.tokenizer, llguidance.hf.from_tokenizer(llm.get_tokenizer())
+    tokens = range(ours.size)
+    assert [ours.token_bytes(t) for t in tokens] == [theirs.decode_bytes([t]) for t in tokens]
 
 
 def test_bfloat16_is_about_as_near_to_float32_as_transformers_own(exact):

@@ -259,6 +259,14 @@ def test_a_request_that_keeps_killing_workers_is_failed_alone(stages, poisons_de
     bench.assert_all_pages_are_back()
 
 
+def test_a_killers_choices_fail_together():
+    bench = Bench(toy_plan())
+    bench.workers.crashes_on = lambda batch: True
+    deltas = bench.finish(bench.add(text(3), SamplingParams(n=6)))
+    assert [delta.finish_reason for delta in deltas] == ["error"] * 6
+    assert bench.workers.restarts == 3
+
+
 def test_crashes_far_apart_are_not_blamed_on_a_long_request():
     bench = Bench(plan := toy_plan(max_model_len=200))
     due = {40, 80, 120, 160}

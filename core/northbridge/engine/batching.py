@@ -119,12 +119,12 @@ def _penalties(by_row: dict[int, Sequence]) -> Penalties | None:
     if not by_row:
         return None
     sequences = by_row.values()
-    seen = [s.seen.entries for s in sequences]
+    seen = [s.seen.pairs for s in sequences]
     return Penalties(
         rows=np.array(list(by_row)),
         strengths=np.array([s.rules.penalties for s in sequences], np.float32),
-        sizes=np.array([len(entries) for entries in seen]),
-        seen=np.concatenate(seen),
+        sizes=np.array([len(pairs) // 2 for pairs in seen]),
+        seen=np.frombuffer(b"".join(seen), np.int32).reshape(-1, 2),
         latest=np.array([_last_token(s) for s in sequences]),
         has_latest=np.array([s.length > s.known for s in sequences]),
     )

@@ -4,6 +4,8 @@ Batches run in the order in which they were scheduled. So a page may be reused o
 as the batch that last needs or fills it has been scheduled, without waiting for its result.
 """
 
+import operator
+
 import numpy as np
 
 from northbridge.engine.pages import PageAllocator
@@ -75,6 +77,7 @@ class Cache:
         names = sequence.page_names(sequence.skippable // self.page_size)
         found = 0
         first_present = [0] * len(self.pools)
+        last_chances = [pool.first_visible(len(names) * self.page_size) for pool in self.pools]
         for column, name in enumerate(names):
             usable = True
             for index, pool in enumerate(self.pools):
@@ -84,6 +87,8 @@ class Cache:
                 usable &= first_present[index] <= pool.first_visible((column + 1) * self.page_size)
             if usable:
                 found = column + 1
+            elif any(map(operator.gt, first_present, last_chances)):
+                break
         return None if found < len(names) and names[found] in self._coming else found
 
     def admit(self, sequence: Sequence, prefix: int) -> bool:

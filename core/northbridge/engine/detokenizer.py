@@ -5,8 +5,6 @@ import codecs
 from northbridge.engine.params import SamplingParams
 from northbridge.engine.tokenizer import Tokenizer
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-
 
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
@@ -16,16 +14,19 @@ class Detokenizer:
         self._skipped = tokenizer.special_tokens if params.skip_special_tokens else {}
         self._visible = params.visible_special_tokens
         self._stops = params.stop_strings
+        self._stop_initials = {stop[0] for stop in self._stops}
         self._include_stop = params.include_stop_str_in_output
-        self._decoder = _Utf8Decoder("replace")
+        self._unfinished = b""
         self._held = ""
 
     def add(self, token: int, may_stop: bool = True) -> str:
         """The text that this token makes final."""
         if token in self._skipped and self._skipped[token] not in self._visible:
             return ""
-        new = self._decoder.decode(self._tokenizer.token_bytes(token))
-        if not self._stops:
+        data = self._unfinished + self._tokenizer.token_bytes(token)
+        new, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
+        if not self._held and self._stop_initials.isdisjoint(new):
             return new
         text, old = self._held + new, len(self._held)
         if may_stop and (match := self._first_stop(text, old)):
@@ -38,7 +39,7 @@ class Detokenizer:
 
     def flush(self) -> str:
         """What was held back, once no more tokens will come."""
-        return "" if self.stop_string else self._held + self._decoder.decode(b"", final=True)
+        return "" if self.stop_string else self._held + self._unfinished.decode(errors="replace")
 
     def _first_stop(self, text: str, old: int) -> tuple[int, int] | None:
         """The end and start of the match that ends first, past the `old` characters."""

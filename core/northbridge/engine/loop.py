@@ -168,10 +168,12 @@ class Loop:
         present = {sequence: None for step in self._in_flight for sequence in step.sequences}
         self._in_flight.clear()
         culprit = self.scheduler.recover(present)
-        if culprit and (choice := self._choices.get(culprit)):
+        if culprit and culprit in self._choices:
             logger.error("One request keeps bringing the workers down, so it is failed.")
             problem = f"This request brought the workers down {culprit.crashes} times."
-            self._deliver(choice, choice.fail(f"{problem} The log has the cause."))
+            for sequence, choice in list(self._choices.items()):
+                if sequence.request is culprit.request:
+                    self._deliver(choice, choice.fail(f"{problem} The log has the cause."))
             self._wake_readers()
         self._restart()
         self.stats.restarts += 1

@@ -15,7 +15,7 @@ from northbridge.engine.stats import Stats
 from northbridge.planning.plan import Plan
 
 # A sequence that was present at two crashes runs alone for a prefill and a decode. One that
-# crashes the workers again there is the culprit. A crash is forgotten after enough new tokens.
+# is alone at a further crash is the culprit. A crash is forgotten after enough new tokens.
 _SUSPECT_CRASHES = 2
 _TRIAL_TOKENS = 2
 _FORGETTING_TOKENS = 32
@@ -105,8 +105,10 @@ class Scheduler:
         self.running.clear()
         self.cache = Cache(self._plan)
         self._turned_away = None
-        tried, self._on_trial = self._on_trial, None
-        return tried if len(present) == 1 and tried in present else None
+        self._on_trial = None
+        return next(
+            (s for s in present if len(present) == 1 and s.crashes > _SUSPECT_CRASHES), None
+        )
 
     def _ready(self) -> list[Sequence] | None:
         """The running sequences that can go on; None if the step must wait for a result."""

@@ -1,6 +1,7 @@
 """One choice of one request, from the queue to its last token."""
 
 import time
+from array import array
 
 import numpy as np
 from numpy.typing import NDArray
@@ -100,14 +101,11 @@ class SeenTokens:
     def __init__(self, prompt: NDArray[np.int32]) -> None:
         distinct = np.unique(prompt)
         self._places = {token: place for place, token in enumerate(distinct.tolist())}
-        self._table = np.stack([distinct, np.zeros_like(distinct)], 1)
-
-    @property
-    def entries(self) -> NDArray[np.int32]:
-        return self._table[: len(self._places)]
+        self.pairs = array("i", np.stack([distinct, np.zeros_like(distinct)], 1).tobytes())
 
     def count(self, token: int) -> None:
-        place = self._places.setdefault(token, len(self._places))
-        if place == len(self._table):
-            self._table = np.concatenate([self._table, np.zeros_like(self._table)])
-        self._table[place] = token, self._table[place, 1] + 1
+        if token in self._places:
+            self.pairs[2 * self._places[token] + 1] += 1
+        else:
+            self._places[token] = len(self._places)
+            self.pairs.extend((token, 1))

@@ -1,5 +1,6 @@
 """Temperature, top-k, top-p and min-p, and the random draw itself."""
 
+from math import isqrt
 from typing import Any
 
 import numpy as np
@@ -24,13 +25,13 @@ class Uploader:
         self._sources: list[Tensor] = []
 
     def __call__(self, array: NDArray[Any]) -> Tensor:
-        self._sources.append(torch.from_numpy(np.require(array, requirements="CW")))
+        self._sources.append(torch.from_numpy(np.require(array, requirements=("C", "W"))))
         return self._sources[-1].to(self._device, non_blocking=True)
 
 
 def most_likely(logits: Tensor) -> Tensor:
-    """Each row's argmax."""
-    return logits.argmax(-1)
+    """Each row's argmax, which `max` finds up to three times as fast as `argmax` does."""
+    return logits.max(-1).indices
 
 
 def draw(logits: Tensor, draws: Draws, upload: Uploader) -> Tensor:
@@ -62,7 +63,7 @@ def _top_floor(weights: Tensor, draws: Draws, top_p: Tensor, upload: Uploader) -
     # Without a small k, only the weights themselves can tell whether the candidates are enough.
     unsure = (draws.top_k > _CANDIDATES) | ((draws.top_k == 0) & (draws.top_p < 1))
     count = min(vocab, _CANDIDATES if unsure.any() else int(draws.top_k.max()))
-    floor, settled = _floor_among(weights, weights.topk(count).values, top_k, top_p)
+    floor, settled = _floor_among(weights, _heaviest(weights, count), top_k, top_p)
     if unsure.any() and count < vocab:
         unsettled = np.flatnonzero(unsure & ~settled.cpu().numpy()[:, 0])
         for start in range(0, len(unsettled), SORTED_ROWS):
@@ -71,6 +72,16 @@ def _top_floor(weights: Tensor, draws: Draws, top_p: Tensor, upload: Uploader) -
             ordered = some.sort(descending=True).values
             floor[rows] = _floor_among(some, ordered, top_k[rows], top_p[rows])[0]
     return floor
+
+
+def _heaviest(weights: Tensor, count: int) -> Tensor:
+    """`topk`'s values, from two short searches: they lie in the groups with the highest maxima."""
+    size = isqrt(weights.shape[1] // count)
+    groups = weights.shape[1] // size
+    grid = weights[:, : size * groups].unflatten(1, (size, groups))
+    best = grid.amax(1, keepdim=True).topk(count, sorted=False).indices
+    candidates = grid.gather(2, best.expand(-1, size, -1)).flatten(1)
+    return torch.cat([candidates, weights[:, size * groups :]], 1).topk(count).values
 
 
 def _floor_among(
@@ -117,7 +128,7 @@ def _exponentials(draws: Draws, count: int) -> NDArray[np.float32]:
     return (-np.log((bits + 0.5) * 2.0**-52)).astype(np.float32)
 
 
-def _scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _scramble(x: NDArray[Any]) -> NDArray[np.uint64]:
     """Output number x of the SplitMix64 generator."""
     x = (x + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
