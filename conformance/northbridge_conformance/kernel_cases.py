@@ -36,7 +36,7 @@ CHECKS: dict[str, Callable[..., None]] = {
 ENCODINGS = {
     "dense": Encoding(),
     "int8": Encoding("int8"),
-    "int8-zeros": Encoding("int8", None, "bfloat16", zero_points=True),
+    "int8-zeros": Encoding("int8", zero_points=True),
     "int8-g128": Encoding("int8", 128, "float16"),
     "int8-g32-zeros": Encoding("int8", 32, "float16", zero_points=True),
     "int8-act-order": Encoding("int8", None, "float16", zero_points=True, indexed_groups=3),
@@ -77,7 +77,7 @@ class CaseMaker:
 
     def __init__(self, hardware: Hardware, seed: int) -> None:
         self.dtypes, self.small = hardware.dtypes, hardware.emulated
-        # Kernels choose their tiles by size, so some paths run only on layers as large as a model's.
+        # Kernels choose their tiles by size, so some paths run only on model-sized layers.
         on_a_card = not hardware.uses_host_memory
         self.model_sizes = (2816, 1408) if on_a_card else (1408, 704)
         self.model_tokens = (1, 17, 40, 100, 300, *[1100] * on_a_card)

@@ -91,7 +91,7 @@ def render(runs: Sequence[Run]) -> str:
 def _best(
     runs: Sequence[Run], backend: str, prefix: str, feature: str | None = None
 ) -> tuple[str, list[str]]:
-    """The strongest evidence, and its cards. A subject that failed a case gives none in that run."""
+    """The strongest evidence, and its cards. A subject that failed a case gives none there."""
     for level, words in _LEVELS.items():
         cards = {
             run["card"]

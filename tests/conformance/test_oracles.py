@@ -1,0 +1,132 @@
+"""The reference and the suite's formulas against other people's implementations.
+
+The suite then holds the reference to those formulas in every case; see test_standin.py.
+"""
+
+import pytest
+import torch
+from torch.nn import functional
+from transformers import MixtralConfig
+from transformers.activations import ACT2FN
+from transformers.models.glm4 import modeling_glm4
+from transformers.models.llama import modeling_llama
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+
+from northbridge.backend import (
+    AttentionBatch,
+    AttentionSpec,
+    Encoding,
+    GatedActivationSpec,
+    Hardware,
+    MoESpec,
+    NormSpec,
+    PackedWeight,
+    RotarySpec,
+)
+from northbridge.reference.attention import ReferenceAttention
+from northbridge.reference.linear import ReferenceMoE
+from northbridge.reference.ops import ReferenceGatedActivation, ReferenceNorm, ReferenceRotary
+from northbridge_conformance import exact
+
+HOST = (Hardware(device="reference", card="host", memory_bytes=1 << 30), torch.device("cpu"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def assert_all_equal(want, *candidates):
+    for got in candidates:
+        torch.testing.assert_close(got.double(), want.double(), atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (300, None), (None, 2.0), (5, 2.0)])
+def test_attention_is_dense_attention_in_float64(window, cap):
+    """Long enough to span several of the reference's tiles of queries and of keys."""
+    length, sizes = 1100, {"heads": 6, "kv_heads": 2, "head_size": 8, "page_size": 4}
+    spec = AttentionSpec(dtype="float32", scale=0.4, window=window, soft_cap=cap, **sizes)
+    q, k, v = (torch.randn(length, heads, 8) for heads in (6, 2, 2))
+    wide_q, wide_k, wide_v = (t.double().transpose(0, 1) for t in (q, k, v))
+    visible = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))
+    scores = wide_q @ wide_k.repeat_interleave(3, 0).mT * 0.4
+    change = cap * torch.tanh(scores / cap) - scores if cap else torch.zeros_like(scores)
+    mask = change.masked_fill(~visible, -torch.inf)
+    want = functional.scaled_dot_product_attention(
+        wide_q, wide_k, wide_v, mask, scale=0.4, enable_gqa=True
+    ).transpose(0, 1)
+
+    pages = 1 + torch.randperm(length // 4, dtype=torch.int32)
+    layouts = ReferenceAttention.page_layout(spec)
+    cache = {n: page.stacked(1 + len(pages)).empty(HOST[1]) for n, page in layouts.items()}
+    batch = AttentionBatch(
+        query_starts=torch.tensor([0, length], dtype=torch.int32),
+        lengths=torch.tensor([length], dtype=torch.int32),
+        page_table=pages[None],
+        slots=(pages[:, None] * 4 + torch.arange(4)).flatten(),
+        decodes=0,
+        host_query_starts=[0, length],
+        host_lengths=[length],
+    )
+    kernel = ReferenceAttention(spec, *HOST)
+    formula = exact.attention(spec, q, torch.arange(length), k, v).values
+    assert_all_equal(want, kernel.run(q, k, v, cache, kernel.prepare(batch)), formula)
+
+
+@pytest.mark.parametrize("centered", [False, True])
+def test_norms(centered):
+    spec = NormSpec(dtype="float32", width=24, eps=0.1, centered=centered, input_scale=0.3)
+    module = (torch.nn.LayerNorm if centered else modeling_llama.LlamaRMSNorm)(24, eps=0.1)
+    for parameter in module.parameters():
+        parameter.normal_()
+    inputs = (torch.randn(5, 24), torch.randn(5, 24), module.weight, getattr(module, "bias", None))
+    total = inputs[1] + 0.3 * inputs[0]
+    results, formulas = ReferenceNorm(spec, *HOST).run(*inputs), exact.norm(spec, *inputs)
+    for want, result, formula in zip((module(total), total), results, formulas, strict=True):
+        assert_all_equal(want, result, formula.values)
+
+
+@pytest.mark.parametrize(("family", "turned"), [(modeling_llama, 16), (modeling_glm4, 8)])
+def test_rotary(family, turned):
+    spec = RotarySpec(dtype="float32", head_size=16, rotary_size=turned, interleaved=turned == 8)
+    q, k, angles = torch.randn(5, 3, 16), torch.randn(5, 1, 16), torch.randn(5, turned // 2)
+    cos, sin = angles.cos(), angles.sin()
+    tables = (table.repeat(1, 2)[None] for table in (cos, sin))
+    wanted = family.apply_rotary_pos_emb(q[None], k[None], *tables, unsqueeze_dim=2)
+    results = ReferenceRotary(spec, *HOST).run(q, k, cos, sin)
+    for want, result, x in zip(wanted, results, (q, k), strict=True):
+        assert_all_equal(want[0], result, exact.rotary(spec, x, cos, sin).values)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [("silu", "silu"), ("gelu", "gelu"), ("gelu_tanh", "gelu_new")]
+)
+def test_gated_activations(ours, theirs):
+    gate, up = 3 * torch.randn(5, 40), torch.randn(5, 40)
+    spec = GatedActivationSpec(dtype="float32", width=40, activation=ours)
+    result = ReferenceGatedActivation(spec, *HOST).run(gate, up)
+    assert_all_equal(
+        ACT2FN[theirs](gate) * up, result, exact.gated_activation(gate, up, ours).values
+    )
+
+
+def test_experts():
+    module = MixtralExperts(
+        MixtralConfig(hidden_size=32, intermediate_size=24, num_local_experts=5)
+    )
+    for parameter in module.parameters():
+        parameter.normal_(std=0.2)
+    matrices = (*module.gate_up_proj.chunk(2, dim=1), module.down_proj)
+    stacks = [
+        PackedWeight(Encoding(), matrix.shape[-1], matrix.contiguous()) for matrix in matrices
+    ]
+    sizes = {"experts": 5, "top_k": 2, "hidden_size": 32, "width": 24}
+    encodings = {"gate_up_encoding": Encoding(), "down_encoding": Encoding()}
+    kernel = ReferenceMoE(MoESpec(dtype="float32", activation="silu", **sizes, **encodings), *HOST)
+    kernel.load(*stacks)
+    x, (weights, ids) = torch.randn(9, 32), torch.rand(9, 5).topk(2)
+    experts = {index: [stack.expert(index) for stack in stacks] for index in range(5)}
+    formula = exact.moe(x, ids, weights, experts, "silu").values
+    assert_all_equal(module(x, ids, weights), kernel.run(x, ids.int(), weights), formula)

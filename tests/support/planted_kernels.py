@@ -1,0 +1,335 @@
+"""Kernels with one planted bug each. `planted` says which case must catch it, and how."""
+
+import ctypes
+import time
+from dataclasses import replace
+
+import torch
+from torch.nn import functional
+
+from northbridge.backend import StandInDevice
+from northbridge.reference.attention import ReferenceAttention
+from northbridge.reference.linear import ReferenceLinear, ReferenceMoE
+from northbridge.reference.ops import ReferenceGatedActivation, ReferenceNorm, ReferenceRotary
+
+WRONG = "times its tolerance"
+NAN = "NaN or infinite"
+BUGS = {}
+"""A case's id -> its subject and a part of the failure's text."""
+
+
+def planted(case, message, device="planted"):
+    def register(subject):
+        subject.name, subject.devices, subject.priority = subject.__name__, (device,), 1
+        BUGS[f"{subject.interface}/{subject.name}/{case}"] = subject, message
+        return subject
+
+    return register
+
+
+def with_spec(base, **changes):
+    """A kernel that computes for another spec than the one that it was given."""
+
+    class Changed(base):
+        def run(self, *inputs):
+            asked = self.spec
+            self.spec = replace(asked, **{n: change(asked) for n, change in changes.items()})
+            try:
+                return super().run(*inputs)
+            finally:
+                self.spec = asked
+
+    return Changed
+
+
+@planted("window-100", WRONG)
+class WindowOneShort(with_spec(ReferenceAttention, window=lambda spec: spec.window - 1)): ...
+
+
+@planted("cache-int4_per_token_head-window", WRONG)
+class WindowOneLongUnderInt4(with_spec(ReferenceAttention, window=lambda s: s.window + 1)): ...
+
+
+@planted("large-scores-soft-cap", WRONG)
+class NoSoftCap(with_spec(ReferenceAttention, soft_cap=lambda spec: None)): ...
+
+
+@planted("scale-1", WRONG)
+class UsualScale(with_spec(ReferenceAttention, scale=lambda spec: spec.head_size**-0.5)): ...
+
+
+@planted("heads-9-on-3", WRONG)
+class HeadsGroupedByRemainder(ReferenceAttention):
+    def run(self, q, k, v, cache, step):
+        dealt = q.unflatten(1, (-1, self.spec.kv_heads)).transpose(1, 2).flatten(1, 2)
+        result = super().run(dealt, k, v, cache, step).unflatten(1, (self.spec.kv_heads, -1))
+        return result.transpose(1, 2).flatten(1, 2)
+
+
+@planted("bfloat16", "did not write")
+class StalePageAfterDecode(ReferenceAttention):
+    """A decode uses its new token, but leaves the page as it was."""
+
+    def run(self, q, k, v, cache, step):
+        written = step.slots[: step.decodes]
+        before = {name: tensor.flatten(0, 1)[written] for name, tensor in cache.items()}
+        result = super().run(q, k, v, cache, step)
+        for name, tensor in cache.items():
+            tensor.flatten(0, 1)[written] = before[name]
+        return result
+
+
+@planted("page-size-8", WRONG)
+class PagesTakenAsConsecutive(ReferenceAttention):
+    def prepare(self, batch):
+        table = batch.page_table
+        following = torch.arange(table.shape[1], device=table.device, dtype=torch.int32)
+        return replace(batch, page_table=(table[:, :1] + following).minimum(table.max()))
+
+
+@planted("float16", NAN)
+class MasksByMultiplying(ReferenceAttention):
+    """Reads the whole last page, and gives what lies past the end a weight of zero."""
+
+    def run(self, q, k, v, cache, step):
+        result = super().run(q, k, v, cache, step)
+        page = step.slots[-1:] // self.spec.page_size
+        return result + 0 * cache["v.data"][page].sum()
+
+
+@planted("float32", "which got no new token")
+class ClearsTheNextPage(ReferenceAttention):
+    def run(self, q, k, v, cache, step):
+        result = super().run(q, k, v, cache, step)
+        cache["k.data"][(step.slots // self.spec.page_size + 1) % len(cache["k.data"])] = 0
+        return result
+
+
+@planted("beyond-2-31", "did not write")
+class OffsetsOf31Bits(ReferenceAttention):
+    def prepare(self, batch):
+        spec = self.spec
+        pages = 2**31 // (spec.page_size * spec.kv_heads * spec.head_size)
+        slots = batch.slots % (pages * spec.page_size)
+        return replace(batch, page_table=batch.page_table % pages, slots=slots)
+
+
+class FromTheHost(ReferenceAttention):
+    capturable = True
+
+    def prepare(self, batch):
+        starts, lengths = batch.query_starts.tolist(), batch.lengths.tolist()
+        return replace(batch, host_query_starts=starts, host_lengths=lengths)
+
+
+@planted("float16", "not permitted while a step is being captured")
+class ReadsLengthsInCapture(FromTheHost): ...
+
+
+@planted("float16", "a replay with")
+class LengthsFrozenInCapture(FromTheHost):
+    def prepare(self, batch):
+        starts, lengths = (
+            StandInDevice.backing(t).tolist() for t in (batch.query_starts, batch.lengths)
+        )
+        return replace(batch, host_query_starts=starts, host_lengths=lengths)
+
+
+class ChangedWeight(ReferenceLinear):
+    def run(self, x):
+        return functional.linear(x, self.changed(self.weight).dequantize().to(x.dtype), self.bias)
+
+
+@planted("int8-g32-zeros", WRONG)
+class DroppedZeroPoint(ChangedWeight):
+    def changed(self, weight):
+        return replace(weight, zeros=None)
+
+
+@planted("int4-g32", WRONG)
+class SwappedNibbles(ChangedWeight):
+    def changed(self, weight):
+        return replace(weight, data=weight.data << 4 | weight.data >> 4)
+
+
+@planted("nvfp4", WRONG)
+class OneGlobalScale(ChangedWeight):
+    def changed(self, weight):
+        return replace(weight, row_scales=weight.row_scales[:1].expand(weight.rows))
+
+
+@planted("int4-act-order", WRONG)
+class ActOrderIgnored(ChangedWeight):
+    def changed(self, weight):
+        return replace(weight, group_index=weight.group_index.sort().values)
+
+
+@planted("fp8_e4m3-g128", WRONG)
+class ShortLastGroupBorrowsAScale(ChangedWeight):
+    def changed(self, weight):
+        return replace(
+            weight, scales=torch.cat([weight.scales[:, :-1], weight.scales[:, -2:-1]], 1)
+        )
+
+
+@planted("dense-float32", WRONG)
+class TensorFloat32(ReferenceLinear):
+    def run(self, x):
+        return super().run(x.half().float())
+
+
+@planted("dense-token-counts", "past the end of a")
+class WritesPastItsResult(ReferenceLinear):
+    """Stores whole tiles of 16 rows."""
+
+    def run(self, x):
+        result = x.new_empty((len(x), self.spec.outputs)).copy_(super().run(x))
+        end = result.storage_offset() + result.numel()
+        if len(x) % 16:
+            result.as_strided((4,), (1,), end).zero_()
+        return result
+
+
+@planted("dense-token-counts", NAN)
+class SkipsRowsPastTheFirstTile(ReferenceLinear):
+    def run(self, x):
+        result = x.new_empty((len(x), self.spec.outputs))
+        result[:128] = super().run(x[:128])
+        return result
+
+
+@planted("dense-token-counts", "overwrote an earlier result")
+class ReusesItsResult(ReferenceLinear):
+    def run(self, x):
+        result = super().run(x)
+        return self.__dict__.setdefault(len(x), result).copy_(result)
+
+
+@planted("dense-unaligned", "accepted the case and then raised")
+class AcceptsWhatItCannotDo(ReferenceLinear):
+    def run(self, x):
+        return super().run(x.unflatten(1, (-1, 16)).flatten(1))
+
+
+@planted("int8", "weight_layout says")
+class KeepsADenseCopy(ReferenceLinear):
+    def load(self, weight, bias):
+        super().load(weight, bias)
+        self.dense = weight.dequantize()
+
+
+@planted("dense", "must set repacks")
+class RepacksUnannounced(ReferenceLinear):
+    def load(self, weight, bias):
+        super().load(weight.map(torch.clone), bias)
+
+
+@planted("int8-token-counts", "workspace_bytes says 0")
+class UnstatedWorkspace(ReferenceLinear):
+    @classmethod
+    def workspace_bytes(cls, spec, hardware, tokens):
+        return 0
+
+    def run(self, x):
+        split_sums = super().run(x).float().repeat(16, 1, 1)
+        return split_sums.mean(0).to(x.dtype)
+
+
+@planted("int8", "rows: the error")
+class RowsWithoutScales(ReferenceLinear):
+    gives_rows = True
+
+    def rows(self, indices):
+        return self.weight.data[indices].to(getattr(torch, self.spec.dtype))
+
+
+@planted("dense", "SIGSEGV")
+class Crashes(ReferenceLinear):
+    def run(self, x):
+        ctypes.string_at(0)
+
+
+@planted("dense", "it hung", device="hanging")
+class Hangs(ReferenceLinear):
+    def run(self, x):
+        time.sleep(1000)
+
+
+@planted("int8", "accepted the case and then raised")
+class LeavesAStickyError(ReferenceLinear):
+    """As after an illegal address, every later call on the device fails in this process."""
+
+    def run(self, x):
+        StandInDevice.synchronize = lambda device: 1 / 0
+        return super().run(x)
+
+
+@planted("passes-a-case", "declined every case")
+class DeclinesEverything(ReferenceLinear):
+    @classmethod
+    def check(cls, spec, hardware):
+        return ["is shy"]
+
+
+@planted("dense", WRONG)
+class SwappedGateAndUp(ReferenceMoE):
+    def load(self, gate, up, down):
+        super().load(up, gate, down)
+
+
+@planted("dense", WRONG)
+class RenormalizesWeights(ReferenceMoE):
+    def run(self, x, ids, weights):
+        return super().run(x, ids, weights / weights.sum(1, keepdim=True))
+
+
+@planted("empty-experts", NAN)
+class RunsEmptyExperts(ReferenceMoE):
+    def run(self, x, ids, weights):
+        return super().run(x, ids, weights) + 0 * self.down.data.sum((0, 2))
+
+
+@planted("dense-token-counts", WRONG)
+class DropsTokensOverCapacity(ReferenceMoE):
+    def run(self, x, ids, weights):
+        place = (ids[:, None, :, None] == ids[None, :, None, :]).any(3).cumsum(1).diagonal().T
+        return super().run(x, ids, weights * (place <= 64))
+
+
+@planted("float16", "changed its input residual")
+class AddsInPlace(ReferenceNorm):
+    def run(self, x, residual, weight, bias):
+        results = super().run(x, residual, weight, bias)
+        residual.add_(x)
+        return results
+
+
+@planted("bfloat16", WRONG)
+class WrongEpsilon(with_spec(ReferenceNorm, eps=lambda spec: spec.eps / 10)): ...
+
+
+@planted("float16", WRONG)
+class SquaresInFloat16(ReferenceNorm):
+    def run(self, x, residual, weight, bias):
+        normed, total = super().run(x, residual, weight, bias)
+        return normed * total.square().amax(-1, keepdim=True).isfinite(), total
+
+
+@planted("64-of-128-interleaved", WRONG)
+class HalvesNotPairs(with_spec(ReferenceRotary, interleaved=lambda spec: False)): ...
+
+
+@planted("gelu-float32", WRONG)
+class ApproximateGelu(with_spec(ReferenceGatedActivation, activation=lambda _: "gelu_tanh")): ...
+
+
+@planted("silu-*", NAN)
+class IgnoresStrides(ReferenceGatedActivation):
+    def run(self, gate, up):
+        return super().run(*(t.as_strided(t.shape, (t.shape[1], 1)) for t in (gate, up)))
+
+
+@planted("silu-float32", "to be on the same device")
+class UsesAHostTensor(ReferenceGatedActivation):
+    def run(self, gate, up):
+        return super().run(gate, up * torch.ones(self.spec.width))
