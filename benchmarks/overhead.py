@@ -1,11 +1,14 @@
-"""The engine's own cost per step, on real workers whose kernels do nothing but wait.
+"""The engine's own cost per step, on real workers whose kernels do nothing.
 
-    python benchmarks/overhead.py [--step-ms 10] [--seconds 3] [--no-http]
+    python benchmarks/overhead.py [--step-ms 0] [--seconds 3] [--no-http]
 
 "front" is the processor time of the whole front process: scheduling, building and sending the
 batch, detokenizing, and handing each token to its asyncio reader or writing it as a server-sent
 event. "device idle" is a step's wall time less the kernels' wait, so it holds the worker's own
 Python and sampling, and whatever of the front's work was not overlapped.
+
+With --step-ms 10 the kernels sleep as a device would. That shows the overlap, and the cost when
+the processor's caches have gone cold between steps.
 
 This file is also the plugin that the workers load.
 """
@@ -13,6 +16,7 @@ This file is also the plugin that the workers load.
 import argparse
 import asyncio
 import contextlib
+import gc
 import json
 import os
 import random
@@ -47,7 +51,7 @@ from northbridge.engine.engine import Engine
 API_VERSION = 1
 WAIT_VARIABLE = "OVERHEAD_STEP_MS"
 TARGET_MS = {1: 0.3, 256: 3.0}
-CONTEXT, PROMPT, VOCAB, PAGES, ROUNDS = 2048, 200, 1024, 40_000, 5
+CONTEXT, PROMPT, VOCAB, PAGES, ROUNDS = 32_768, 200, 1024, 40_000, 5
 # So small that the reference's other kernels have next to nothing to do either.
 MODEL = {
     "architectures": ["LlamaForCausalLM"],
@@ -134,12 +138,14 @@ def measure_engine(engine: Engine, clients: int, seconds: float) -> tuple[float,
         stats = engine.stats()
         return sum(stats.iteration_tokens_total.counts), stats.prompt_tokens
 
+    gc.collect()
+    gc.freeze()  # As the server does.
     return asyncio.run(measure(client, clients, progress, time.process_time, seconds))
 
 
 def fill_prefix_cache(engine: Engine) -> None:
     pages = engine.plan.pools[0].pages
-    prompts = [random_prompt(CONTEXT - 1) for _ in range(pages * engine.plan.page_size // CONTEXT)]
+    prompts = [random_prompt(4096) for _ in range(pages * engine.plan.page_size // 4096)]
     engine.start(engine.prepare(prompts, SamplingParams(max_tokens=1))).finished.wait()
 
 
@@ -187,7 +193,7 @@ def serve(settings: dict[str, Any]) -> tuple[subprocess.Popen[bytes], int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--step-ms", type=float, default=10, help="how long the kernels wait")
+    parser.add_argument("--step-ms", type=float, default=0, help="how long the kernels wait")
     parser.add_argument("--seconds", type=float, default=3, help="for each case")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--no-http", action="store_true")

@@ -85,6 +85,19 @@ def test_a_reader_that_never_reads_holds_one_delta_and_no_pages(start_engine):
     assert len(delta.token_ids) == 60 and engine.stats().cache_usage == 0
 
 
+def test_a_reader_of_whole_answers_is_woken_once(start_engine):
+    engine, workers = start_engine()
+    steps = gate(workers)
+
+    async def read():
+        with await engine.submit([PROMPT], LONG) as stream:
+            stream.incremental = False
+            asyncio.get_running_loop().call_soon(steps.release, 1000)
+            return [len(delta.token_ids) async for delta in stream]
+
+    assert asyncio.run(read()) == [60]
+
+
 def test_a_cancelled_reader_frees_its_pages(start_engine):
     engine, workers = start_engine()
     steps = gate(workers)

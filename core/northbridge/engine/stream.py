@@ -63,6 +63,8 @@ class Stream:
     def __init__(self, choices: int, abort: Callable[["Stream"], None]) -> None:
         self.finished = threading.Event()
         """Set once every choice's last delta is in."""
+        self.incremental = True
+        """A reader that wants only whole answers clears this, and is not woken for each token."""
         self._unfinished = choices
         self._abort = abort
         self._lock = threading.Lock()
@@ -79,6 +81,8 @@ class Stream:
                 self._unfinished -= 1
                 if not self._unfinished:
                     self.finished.set()
+            elif not self.incremental:
+                return None
             waiter, self._waiter = self._waiter, None
         return waiter
 
