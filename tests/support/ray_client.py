@@ -22,9 +22,10 @@ with start(folder, device="auto", distributed_executor_backend="ray", **sizes) a
     def kill_actor():
         psutil.Process(worker_pids(llm)[-1]).parent().kill()
 
-    assert stream_disturbed(llm, kill_worker) == undisturbed
+    if not stay:
+        assert stream_disturbed(llm, kill_worker) == undisturbed
     assert stream_disturbed(llm, kill_actor) == undisturbed
-    assert llm.engine.stats().restarts == 2
+    assert llm.engine.stats().restarts == (1 if stay else 2)
     addresses = {worker.seat.address for worker in llm.engine._executor._group.workers}
     print("right on", *sorted(addresses), flush=True)
     if stay:

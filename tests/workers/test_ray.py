@@ -32,7 +32,7 @@ def test_a_private_instance_serves_recovers_and_dies_with_the_front(llama):
             mapped = {each.path for process in family for each in process.memory_maps()}
         finally:
             front.kill()
-    wait_for(lambda: not any(alive(process.pid) for process in family), 60)
+    wait_for(lambda: not any(alive(process.pid) for process in family), 30)
     assert not [path for path in mapped if path.startswith("/dev/shm") and Path(path).exists()]
 
 

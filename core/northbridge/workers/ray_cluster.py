@@ -4,63 +4,77 @@ import contextlib
 import logging
 import os
 import secrets
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
-from unittest import mock
+
+import psutil
 
 from northbridge.errors import NorthbridgeError
 
-_OBJECT_STORE_BYTES = 80 * 2**20
-"""Near Ray's minimum: no tensor passes through it."""
+logger = logging.getLogger(__name__)
+
+_INIT_SECONDS = 180
+# No tensor passes through Ray's object store, and it starts an idle process for each core.
+_PRIVATE = {"object_store_memory": 80 * 2**20, "num_cpus": 1, "num_gpus": 0}
+_SWEEPER = """
+import contextlib, signal, sys
+sys.stdin.read()
+for process in sys.argv[1:]:
+    with contextlib.suppress(ProcessLookupError):
+        signal.pidfd_send_signal(int(process), signal.SIGKILL)
+"""
 
 _lock = threading.Lock()
 _users = 0
-_started_here = False
-_ours = False
+_teardown = contextlib.ExitStack()
 
 
 def joins_cluster() -> bool:
-    return not _started_here and os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
+    return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
 
 
 @contextlib.contextmanager
 def connected() -> Iterator[Any]:
-    """Gives the `ray` module. Engines in one process share its one connection."""
-    global _users, _ours, _started_here
+    """Gives the `ray` module. Engines share one connection, which may be the program's own."""
+    global _users
     with _lock:
         ray = _import_ray()
         if not ray.is_initialized():
-            _started_here = not joins_cluster()
             _initialize(ray)
-            _ours = True
         _users += 1
     try:
         yield ray
     finally:
         with _lock:
             _users -= 1
-            if _ours and not _users:
-                ray.shutdown()
-                _ours = _started_here = False
+            if not _users:
+                _teardown.close()
 
 
 def without_dashboard() -> contextlib.AbstractContextManager[Any]:
     """Even with the dashboard and usage statistics off, Ray starts their process, which asks the
     cloud's metadata service where it is. No setting prevents that."""
+    from unittest import mock
+
     return mock.patch("ray._private.services.start_api_server", return_value=("", None))
 
 
 def _import_ray() -> Any:
     if not joins_cluster():
-        # Ray reads these as it is imported. The first keeps it to loopback, despite its name.
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Keeps it to loopback, on Linux too.
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        # Ray unpickles what it is sent, so other users of this machine must be kept out.
-        if "RAY_AUTH_MODE" not in os.environ:
+        os.environ["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "0"  # Leaves every card visible.
+        # Ray unpickles what it is sent, so other users of this machine must be kept out. It reads
+        # these once, so it is too late if the program has imported it.
+        if "ray" not in sys.modules and "RAY_AUTH_MODE" not in os.environ:
             os.environ["RAY_AUTH_MODE"] = "token"
             os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        if os.environ.get("RAY_AUTH_MODE") != "token":
+            logger.warning("Ray will not authenticate local users. Set RAY_AUTH_MODE=token.")
     try:
         import ray
     except ImportError as error:
@@ -73,35 +87,50 @@ def _import_ray() -> Any:
 
 def _initialize(ray: Any) -> None:
     outcome: Future[None] = Future()
-    quietly = {"logging_level": logging.ERROR}
+    finished = threading.Event()
 
     def initialize_and_stay() -> None:
         try:
-            if _started_here:
-                with (
-                    without_dashboard(),
-                    mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-                ):
-                    ray.init("local", object_store_memory=_OBJECT_STORE_BYTES, **quietly)
+            if joins_cluster():
+                ray.init(os.environ["RAY_ADDRESS"], logging_level=logging.ERROR)
             else:
-                ray.init(os.environ["RAY_ADDRESS"], **quietly)
+                _start_private(ray)
         except Exception as error:
             outcome.set_exception(error)
-            return
-        outcome.set_result(None)
-        threading.Event().wait()
+        else:
+            outcome.set_result(None)
+            finished.wait()
 
     # Off the main thread Ray leaves SIGTERM alone. Its processes die with the thread they are from.
     threading.Thread(target=initialize_and_stay, name="northbridge-ray", daemon=True).start()
     try:
-        outcome.result(timeout=120)
+        outcome.result(timeout=_INIT_SECONDS)
     except Exception as error:
+        finished.set()
         reason = (str(error).strip() or "no answer").splitlines()[0]
-        if _started_here:
+        if joins_cluster():
             raise NorthbridgeError(
-                f"Ray did not start: {reason}", "Use --distributed-executor-backend mp."
+                f"Cannot join the Ray cluster at {os.environ['RAY_ADDRESS']}: {reason}",
+                "Check it with `ray status`, or unset RAY_ADDRESS to run on this machine alone.",
             ) from None
         raise NorthbridgeError(
-            f"Cannot join the Ray cluster at {os.environ['RAY_ADDRESS']}: {reason}",
-            "Check it with `ray status`, or unset RAY_ADDRESS to run on this machine alone.",
+            f"Ray did not start: {reason}", "Use --distributed-executor-backend mp."
         ) from None
+    _teardown.callback(finished.set)
+    _teardown.callback(ray.shutdown)
+
+
+def _start_private(ray: Any) -> None:
+    from ray._private import ray_constants
+
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    with without_dashboard():
+        ray.init("local", logging_level=logging.ERROR, **_PRIVATE)
+    # Ray's servers die with this process, but the raylet's helpers would linger for a minute.
+    raylets = [child for child in psutil.Process().children() if child.name() == "raylet"]
+    helpers = [os.pidfd_open(helper.pid) for raylet in raylets for helper in raylet.children()]
+    command = [sys.executable, "-I", "-S", "-c", _SWEEPER, *map(str, helpers)]
+    sweeper = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=helpers, process_group=0)
+    _teardown.enter_context(sweeper)
+    for helper in helpers:
+        os.close(helper)

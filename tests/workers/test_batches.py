@@ -1,0 +1,60 @@
+"""Seeded properties of packed inputs and of the batches that rehearsal makes up."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from northbridge.workers import synthetic
+from northbridge.workers.packing import Packed
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_packed_arrays_come_back_whole_and_aligned(seed):
+    draw = np.random.default_rng(seed)
+    arrays = []
+    for _ in range(8):
+        dtype = draw.choice([np.int32, np.int64])
+        shape = draw.integers(0, 7, draw.integers(1, 3))
+        whole = draw.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
+        arrays.append(whole[..., ::2] if draw.random() < 0.3 else whole)
+    packed = Packed(arrays)
+    for array, view in zip(arrays, packed.views(packed.words.clone()), strict=True):
+        np.testing.assert_array_equal(view.numpy(), array, strict=True)
+        assert view.data_ptr() % 16 == 0
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_made_up_batches_keep_to_the_limits_and_reach_them(seed):
+    draw = random.Random(seed)
+    plan = SimpleNamespace(
+        max_num_seqs=draw.choice([1, 2, 7, 64]),
+        max_num_batched_tokens=draw.choice([1, 2, 5, 100, 512]),
+        max_model_len=draw.choice([2, 3, 40, 1000]),
+        page_size=draw.choice([1, 8, 16]),
+        vocab_size=50,
+    )
+    pages = [synthetic.pages_for_any_step(plan)]
+    warm_up = list(synthetic.warm_up_steps(plan, pages))
+    largest = synthetic.largest_step(plan, pages)
+    for batch in [*synthetic.prefill_then_decode(plan, pages), largest, *warm_up]:
+        counts, (table,), (slots,) = np.diff(batch.query_starts), batch.page_tables, batch.slots
+        assert len(counts) <= plan.max_num_seqs
+        assert counts.sum() == len(batch.token_ids) <= plan.max_num_batched_tokens
+        assert batch.lengths.max() <= plan.max_model_len
+        assert (counts[: batch.decodes] == 1).all()
+        assert len(set(slots)) == len(slots)
+        assert table.max() < pages[0]
+        for row, length in enumerate(batch.lengths):
+            new = slice(*batch.query_starts[row : row + 2])
+            positions = np.arange(length - counts[row], length)
+            assert (batch.positions[new] == positions).all()
+            page, offset = np.divmod(positions, plan.page_size)
+            assert table[row, page].min() > 0
+            assert (slots[new] == table[row, page] * plan.page_size + offset).all()
+
+    most = min(plan.max_num_batched_tokens, plan.max_num_seqs * plan.max_model_len)
+    assert len(largest.token_ids) == most
+    warmed = {(len(batch.token_ids) - 1).bit_length() for batch in warm_up}
+    assert warmed == {(tokens - 1).bit_length() for tokens in range(1, most + 1)}
