@@ -2,9 +2,13 @@
 
 from typing import Any
 
-from northbridge.backend import Communicator, Device, Kernel, ProcessGroupCommunicator, hookimpl
+from northbridge.backend import Communicator, Device, Kernel, hookimpl
 from northbridge_triton import BlasLinear, triton_kernels
+from northbridge_xpu.attention import SdpaAttention
+from northbridge_xpu.communicators import COMMUNICATORS
 from northbridge_xpu.device import Xpu
+from northbridge_xpu.ipex import IPEX_KERNELS
+from northbridge_xpu.matmul import OneDnnLinear, OneDnnMoE
 from northbridge_xpu.tuning import XpuTuning
 
 API_VERSION = 1
@@ -15,14 +19,6 @@ class OneDnn(BlasLinear):
     devices = ("xpu",)
 
 
-class Xccl(ProcessGroupCommunicator):
-    name = "xccl"
-    devices = ("xpu",)
-    priority = 10
-    libraries = frozenset({"xccl"})
-    backend = "xccl"
-
-
 @hookimpl
 def register_devices() -> list[Device]:
     return [Xpu()]
@@ -30,9 +26,10 @@ def register_devices() -> list[Device]:
 
 @hookimpl
 def register_kernels() -> list[type[Kernel[Any]]]:
-    return [OneDnn, *triton_kernels("xpu", XpuTuning())]
+    for_alchemist = (SdpaAttention, OneDnnLinear, OneDnnMoE)
+    return [*IPEX_KERNELS, OneDnn, *for_alchemist, *triton_kernels("xpu", XpuTuning())]
 
 
 @hookimpl
 def register_communicators() -> list[type[Communicator]]:
-    return [Xccl]
+    return COMMUNICATORS

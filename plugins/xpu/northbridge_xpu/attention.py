@@ -1,0 +1,139 @@
+"""Attention that expands a prefill's keys and values from the cache for torch's kernels."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from northbridge.backend import AttentionBatch, AttentionSpec, Hardware, torch_dtype
+from northbridge_triton.attention import Step, TritonAttention
+from northbridge_triton.launching import ceil_div, launch
+from northbridge_xpu.alchemist import Alchemist, reasons_against_card
+
+MOST_KEYS = 1 << 14
+MOST_SCORES = 1 << 24
+"""torch's attention may fall back to holding every score, so a call never has more than this."""
+_MOST_KEY_ELEMENTS = 1 << 24
+_MOST_QUERIES = 1024
+_BLOCK_ELEMENTS = 4096
+
+
+class SdpaAttention(Alchemist, TritonAttention):
+    name = "triton_sdpa"
+
+    @classmethod
+    def check(cls, spec: AttentionSpec, hardware: Hardware) -> Iterable[str]:
+        return [*reasons_against_card(hardware), *super().check(spec, hardware)]
+
+    @classmethod
+    def workspace_bytes(cls, spec: AttentionSpec, hardware: Hardware, tokens: int) -> int:
+        keys, rows = _keys_at_once(spec), tokens * spec.heads
+        scores = min(rows * keys, max(MOST_SCORES, spec.heads * keys))
+        values = (5 * keys * spec.kv_heads + 5 * rows) * spec.head_size
+        return max(super().workspace_bytes(spec, hardware, tokens), 4 * (5 * scores + values))
+
+    def prepare(self, batch: AttentionBatch) -> Step:
+        return batch, None
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: Mapping[str, Tensor], step: Step
+    ) -> Tensor:
+        # A step with no prefill tiles writes the cache and does the decodes.
+        out, batch = super().run(q, k, v, cache, step), step[0]
+        for sequence in range(batch.decodes, len(batch.lengths)):
+            assert batch.host_query_starts is not None and batch.host_lengths is not None
+            rows = slice(*batch.host_query_starts[sequence : sequence + 2])
+            pages, length = batch.page_table[sequence], batch.host_lengths[sequence]
+            self._prefill(q[rows], out[rows], cache, pages, length)
+        return out
+
+    def _prefill(
+        self, q: Tensor, out: Tensor, cache: Mapping[str, Tensor], pages: Tensor, length: int
+    ) -> None:
+        spec, queries = self.spec, range(length - len(q), length)
+        seen = self._seen_by(queries)
+        # [KV heads, tokens, group, size]: a KV head's queries are rows of one product.
+        q, out = (t.unflatten(1, (spec.kv_heads, -1)).transpose(0, 1) for t in (q, out))
+        if spec.soft_cap or len(seen) > _keys_at_once(spec):
+            out.copy_(self._in_blocks(q, queries, cache, pages))
+            return
+        k, v = self._expand(cache, pages, seen)
+        for rows, columns, mask in self._tiles(queries, seen):
+            operands = (q[:, rows].flatten(1, 2), k[:, columns], v[:, columns])
+            result = functional.scaled_dot_product_attention(
+                *(operand[None] for operand in operands), mask, scale=spec.scale
+            )
+            out[:, rows] = result[0].unflatten(1, (-1, self.group))
+
+    def _in_blocks(
+        self, q: Tensor, queries: range, cache: Mapping[str, Tensor], pages: Tensor
+    ) -> Tensor:
+        """With matmuls: torch's attention has no cap, and its results on parts cannot be joined."""
+        spec, seen, at_once = self.spec, self._seen_by(queries), _keys_at_once(self.spec)
+        total = q.new_zeros(q.shape, dtype=torch.float32).flatten(1, 2)
+        # Finite, so that a row which sees nothing in a block does not compute inf - inf.
+        log_weight = total.new_full((*total.shape[:2], 1), -1e30)
+        for start in range(0, len(seen), at_once):
+            block = seen[start : start + at_once]
+            k, v = (side.float() for side in self._expand(cache, pages, block))
+            for rows, columns, mask in self._tiles(queries, block):
+                scores = (q[:, rows].flatten(1, 2).float() * spec.scale) @ k[:, columns].mT
+                if spec.soft_cap:
+                    scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
+                scores.masked_fill_(~mask, -torch.inf)
+                at = slice(rows.start * self.group, rows.stop * self.group)
+                before = log_weight[:, at]
+                after = torch.logaddexp(before, scores.logsumexp(-1, keepdim=True))
+                total[:, at] *= (before - after).exp()
+                total[:, at] += scores.sub_(after).exp_() @ v[:, columns]
+                log_weight[:, at] = after
+        return total.view(q.shape)
+
+    def _seen_by(self, queries: range) -> range:
+        window = self.spec.window or queries.stop
+        return range(max(0, queries.start - window + 1), queries.stop)
+
+    def _tiles(self, queries: range, keys: range) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Some of the queries, those of the keys that any of them sees, and which sees which."""
+        step = min(_MOST_QUERIES, max(1, MOST_SCORES // (self.spec.heads * len(keys))))
+        for start in range(0, len(queries), step):
+            tile = queries[start : start + step]
+            seen = self._seen_by(tile)
+            first, end = max(keys.start, seen.start), min(keys.stop, seen.stop)
+            if first >= end:
+                continue
+            rows = torch.arange(len(tile) * self.group, device=self.device)[:, None]
+            positions = tile.start + rows // self.group
+            columns = torch.arange(first, end, device=self.device)
+            mask = columns <= positions
+            if self.spec.window:
+                mask &= columns > positions - self.spec.window
+            yield slice(start, start + step), slice(first - keys.start, end - keys.start), mask
+
+    def _expand(self, cache: Mapping[str, Tensor], pages: Tensor, keys: range) -> list[Tensor]:
+        """These positions' keys and values, each [KV heads, positions, head size]."""
+        spec, sides = self.spec, []
+        block = max(1, _BLOCK_ELEMENTS // self.block_size)
+        for data, ranges in (("keys", "key_ranges"), ("values", "value_ranges")):
+            shape = (spec.kv_heads, len(keys), spec.head_size)
+            sides.append(pages.new_empty(shape, dtype=torch_dtype(spec.dtype)))
+            launch(
+                "northbridge_xpu.programs.expand_cache",
+                (ceil_div(len(keys), block), spec.kv_heads),
+                out=sides[-1],
+                data=cache[data],
+                ranges=cache.get(ranges),
+                pages=pages,
+                first=keys.start,
+                count=len(keys),
+                **self.cache_constants,
+                BLOCK_N=block,
+                BLOCK_D=self.block_size,
+                num_warps=8,
+            )
+        return sides
+
+
+def _keys_at_once(spec: AttentionSpec) -> int:
+    return min(MOST_KEYS, _MOST_KEY_ELEMENTS // (spec.kv_heads * spec.head_size))
