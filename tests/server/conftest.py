@@ -31,6 +31,7 @@ def model(tmp_path_factory):
     folder = tiny_model("llama", tmp_path_factory.mktemp("served"), max_position_embeddings=2048)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(["<|channel>", "<channel|>", "<|tool_call|>"], special_tokens=True)
+    tokenizer.add_tokens(["[TOOL_CALLS]"])
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     return folder

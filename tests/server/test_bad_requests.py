@@ -85,6 +85,7 @@ BAD = [
     (CHAT, {"messages": called("{")}, "messages[0].tool_calls[0].function.arguments"),
     (CHAT, {"messages": called('{"a": "\\ud800"}')}, "messages"),
     (CHAT, {"max_completion_tokens": 9999}, "max_completion_tokens"),
+    (CHAT, {"thinking_token_budget": 0}, "thinking_token_budget"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"top_logprobs": 21, "logprobs": True}, "top_logprobs"),
     (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),

@@ -192,6 +192,16 @@ def test_markers_that_are_special_tokens(engine, tokenizer):
         assert choice["message"]["tool_calls"][0]["function"] == {"name": "moon", "arguments": "{}"}
 
 
+def test_a_marker_that_is_an_ordinary_added_token(engine, tokenizer):
+    marker = tokenizer.convert_tokens_to_ids("[TOOL_CALLS]")
+    with serving(engine, tool_call_parser="mistral") as server:
+        fields = {"tools": TOOLS[1:], "tool_choice": "required", "parallel_tool_calls": False}
+        fields |= {"messages": USER, "logit_bias": {marker: 100}, "return_token_ids": True}
+        [choice] = server.post("/v1/chat/completions", **fields)["choices"]
+    assert (choice["token_ids"][0], choice["message"]["content"]) == (marker, None)
+    assert choice["message"]["tool_calls"][0]["function"] == {"name": "moon", "arguments": "{}"}
+
+
 def test_a_bad_schema_is_refused_before_the_stream_starts(server):
     form = {"type": "json_schema", "json_schema": {"name": "t", "schema": {"type": "tide"}}}
     with pytest.raises(openai.BadRequestError) as refusal:

@@ -37,7 +37,7 @@ def test_greedy_text_and_scores_are_transformers(server, model, tokenizer):
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
 def test_echo_scores_the_prompt_as_lm_eval_asks(server, model, tokenizer, max_tokens):
-    prompts = [random_tokens(30, seed=1), random_tokens(7, seed=2)]
+    prompts = [random_tokens(300, seed=1), random_tokens(7, seed=2)]
     body = {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": max_tokens, "seed": 1234}
     reply = server.post("/v1/completions", **body, **GREEDY)
     for prompt, choice in zip(prompts, reply["choices"], strict=True):

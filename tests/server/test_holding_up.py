@@ -2,6 +2,7 @@ import contextlib
 import logging
 import select
 import shutil
+import socket
 import ssl
 import subprocess
 import threading
@@ -116,6 +117,14 @@ def test_body_limits(engine, connect):
             assert select.select(uploads, [], [], 30)[0][0].recv(12) == b"HTTP/1.1 429"
             server.post(TEXT, prompt="a", max_tokens=1)
         wait_until(lambda: large().status_code == 200)
+
+
+def test_headers_are_bounded(server):
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port), 120) as connection:
+        connection.sendall(
+            b"GET /health HTTP/1.1\r\nPadding: ".ljust(limits.HEADER_BYTES + 1, b"a")
+        )
+        assert connection.recv(10) == b"HTTP/1.1 4"
 
 
 def test_a_reader_that_never_reads_holds_no_pages_and_delays_nobody(server, connect):

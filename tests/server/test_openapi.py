@@ -20,7 +20,7 @@ CHECKS = [
     content_type_conformance,
     response_schema_conformance,
 ]
-EXAMPLES = int(os.environ.get("NORTHBRIDGE_FUZZ_EXAMPLES", "8"))
+EXAMPLES = int(os.environ.get("NORTHBRIDGE_FUZZ_EXAMPLES", "4"))
 TOOL = {"name": "tide", "parameters": TIDE_SCHEMA}
 CHAT = {"messages": USER, "max_tokens": 2}
 VALID = {

@@ -8,7 +8,7 @@ from transformers.utils.chat_parsing import parse_response
 from northbridge.server.parsing.output import REASONING_FORMATS, OutputParser, Syntax
 from northbridge.server.parsing.tool_formats import TOOL_FORMATS
 
-NAMES = ["tide", "tide_table", "moon"]
+NAMES = ("tide", "tide_table", "moon")
 TIDE = ("tide", {"port": "Brest", "days": 2})
 MOON = ("moon", {})
 TIDE_JSON = '{"port": "Brest", "days": 2}'

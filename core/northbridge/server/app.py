@@ -133,7 +133,7 @@ def _add_model_routes(routes: _Routes) -> None:
         [chatting, completing],
         ["ChatCompletion", "Completion"],
     )
-    tokenizing = [tokens.TokenizeRequest, tokens.TokenizeChatRequest]
+    tokenizing = (tokens.TokenizeRequest, tokens.TokenizeChatRequest)
     post("/tokenize", "Text or messages to tokens", tokens.tokenize, tokenizing, ["Tokens"])
     post("/detokenize", "Tokens to text", tokens.detokenize, [tokens.DetokenizeRequest], ["Text"])
 

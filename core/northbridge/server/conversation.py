@@ -107,7 +107,7 @@ def prepare_chat(
         reasoning=reasoning,
         reasoning_open=reasoning_open,
         tools=(chat.forced_format if forced else chat.tool_format) if tools else None,
-        names=[tool["function"]["name"] for tool in tools],
+        names=tuple(tool["function"]["name"] for tool in tools),
         single_call=not conversation.parallel_calls,
         eager=conversation.eager_calls and bool(request.stream),
     )

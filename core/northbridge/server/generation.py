@@ -6,7 +6,7 @@ import logging
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from starlette.responses import Response
@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 _KEEP_ALIVE_SECONDS = 10
+_ITEMS_AT_ONCE = 128
 _LIGHT_TOKENS = 64
 _LARGE_TOKENS = 2**14
 _STREAM_HEADERS = [
@@ -43,6 +44,28 @@ def json_response(
     content: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(to_json(content), status, headers, "application/json")
+
+
+def _json_in_parts(value: Any) -> Iterator[str]:
+    """The encoder holds the interpreter for a whole call, so a large reply takes many calls."""
+    if isinstance(value, dict) and value:
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{to_json(str(key))}:"
+            yield from _json_in_parts(item)
+        yield "}"
+    elif isinstance(value, list) and value:
+        # Only choices are few and large. The items of any other list are small.
+        are_choices = isinstance(value[0], dict) and "finish_reason" in value[0]
+        step = 1 if are_choices else _ITEMS_AT_ONCE
+        for start in range(0, len(value), step):
+            yield "," if start else "["
+            if are_choices:
+                yield from _json_in_parts(value[start])
+            else:
+                yield to_json(value[start : start + step])[1:-1]
+        yield "]"
+    else:
+        yield to_json(value)
 
 
 def named_event(event: dict[str, Any]) -> str:
@@ -133,6 +156,7 @@ async def submit(generation: Generation) -> Stream:
 
 
 async def whole_answer(generation: Generation, stream: Stream, intake: Intake) -> Response:
+    stream.incremental = False
     choices: dict[int, Delta] = {}
     weight = 0
     async for delta in stream:
@@ -141,11 +165,14 @@ async def whole_answer(generation: Generation, stream: Stream, intake: Intake) -
         if (first := choices.setdefault(delta.index, delta)) is not delta:
             first.extend(delta)
 
-    def write() -> Response:
-        return json_response(generation.whole([choices[index] for index in sorted(choices)]))
-
+    ordered = [choices[index] for index in sorted(choices)]
     if weight <= _LIGHT_TOKENS:
-        return write()
+        return json_response(generation.whole(ordered))
+
+    def write() -> Response:
+        text = "".join(_json_in_parts(generation.whole(ordered)))
+        return Response(text, media_type="application/json")
+
     return await intake.work(write, large=weight > _LARGE_TOKENS)
 
 

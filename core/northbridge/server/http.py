@@ -13,6 +13,7 @@ from types import FrameType
 import uvicorn
 
 from northbridge.engine.engine import Engine
+from northbridge.server import limits
 from northbridge.server.app import create_app
 from northbridge.server.intake import Intake
 from northbridge.server.listener import listen, url
@@ -35,6 +36,9 @@ class HttpServer(uvicorn.Server):
             root_path=config.root_path or "",
             lifespan="off",
             ws="none",
+            # httptools is a little faster, but takes headers of any size.
+            http="h11",
+            h11_max_incomplete_event_size=limits.HEADER_BYTES,
             log_config=None,
             access_log=not config.disable_uvicorn_access_log,
             server_header=False,

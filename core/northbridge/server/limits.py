@@ -1,11 +1,12 @@
 """What one request may ask for. docs/limits.md states each of these."""
 
+HEADER_BYTES = 64 * 2**10
 NESTING = 128
 JSON_VALUES = 2_000_000
 """Counted as commas and opening brackets, which takes no parsing."""
 SMALL_BODY_BYTES = 256 * 2**10
 LARGE_BODIES = 8
-"""Larger bodies are read one at a time, and together hold at most this many times the largest."""
+"""Larger bodies are parsed one at a time, and together hold at most this many times the largest."""
 UPLOAD_PAUSE_SECONDS = 60
 UNREAD_SECONDS = 600
 
@@ -15,7 +16,7 @@ SEQUENCES = 2048
 """Prompts times n."""
 PROMPT_TOKENS = 2**22
 """Of all prompts, times n."""
-PROMPT_SCORES = 2**22
+PROMPT_SCORES = 2**21
 """Log-probabilities of prompts, alternatives included."""
 TOKENIZED_TOKENS = 2**19
 """For /tokenize and /detokenize, unless the context is longer."""

@@ -16,6 +16,8 @@ Items = Annotated[list[T], pydantic.Field(fail_fast=True)]
 """A list that reports its first bad item, not a million."""
 Path = Sequence[str | int]
 
+_NOTHING: dict[str, tuple[Any, ...]] = {"thinking_token_budget": (-1,), "web_search_options": ()}
+
 
 class Shape(pydantic.BaseModel):
     """A JSON object of a request. Null means absent, and unknown fields are accepted."""
@@ -23,11 +25,12 @@ class Shape(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="allow", allow_inf_nan=False, protected_namespaces=())
 
     unsupported: ClassVar[Mapping[str, str]] = {}
-    """Fields that would change the result, each with advice; refused unless empty, 0 or false."""
+    """Fields that would change the result, with advice. Refused unless they ask for nothing."""
 
     def refuse_unsupported(self) -> None:
         for name, advice in self.unsupported.items():
-            if (self.model_extra or {}).get(name):
+            value = (self.model_extra or {}).get(name)
+            if value is not None and value not in _NOTHING.get(name, (False, "", [], {})):
                 raise RequestError(f"{name} is not supported. {advice}".strip(), name)
 
 

@@ -1,5 +1,6 @@
 """One generation's parser: reasoning first, then text with tool calls in it."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -45,7 +46,7 @@ class Syntax:
     reasoning: ReasoningFormat | None = None
     reasoning_open: bool = False
     tools: ToolFormat | None = None
-    names: Sequence[str] = ()
+    names: tuple[str, ...] = ()
     single_call: bool = False
     """Calls after the first are dropped."""
     eager: bool = False
@@ -53,9 +54,14 @@ class Syntax:
     stream cannot take back a call that is then cut off."""
 
 
+@functools.lru_cache(maxsize=16)
+def _call_markers(markers: tuple[str, ...], names: tuple[str, ...]) -> Markers:
+    return Markers({marker.replace("{name}", name) for marker in markers for name in names})
+
+
 class OutputParser:
     def __init__(self, syntax: Syntax) -> None:
-        self.names = syntax.names
+        self.names: Sequence[str] = syntax.names
         self.calls = 0
         """How many were whole."""
         self._syntax = syntax
@@ -118,7 +124,7 @@ class OutputParser:
 
     def _read_calls(self, form: ToolFormat) -> Reading[None]:
         cursor = self._cursor
-        markers = Markers({m.replace("{name}", name) for m in form.markers for name in self.names})
+        markers = _call_markers(form.markers, self._syntax.names)
         if form.bare:
             yield from cursor.skip_space()
             if not (yield from self._attempt(form)):

@@ -41,6 +41,8 @@ class ChatMessage(Shape):
     tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
 
+    unsupported: ClassVar[Mapping[str, str]] = {"function_call": "Use tool_calls.", "audio": ""}
+
 
 class Function(Shape):
     name: str
@@ -77,6 +79,8 @@ class Templated(Shape):
     add_special_tokens: bool | None = None
 
     def conversation(self) -> Conversation:
+        for message in self.messages:
+            message.refuse_unsupported()
         functions = [tool.function for tool in self.tools or ()]
         variables = effort_variables(self.reasoning_effort) | (self.chat_template_kwargs or {})
         continuing = bool(self.continue_final_message)

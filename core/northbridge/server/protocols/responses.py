@@ -63,9 +63,7 @@ class ResponseGeneration(Generation):
         return self._response
 
     def events(self, delta: Delta) -> str:
-        if not self._sequence_number:
-            self._emit("response.created", response=self._response)
-            self._emit("response.in_progress", response=self._response)
+        self._begin()
         self._unsent_scores += self._scores.chat(delta.logprobs or ())
         for piece in self._parser.feed(delta.text, last=bool(delta.finish_reason)):
             self._add(piece)
@@ -77,6 +75,7 @@ class ResponseGeneration(Generation):
         return ""
 
     def error_events(self, error: HttpError) -> str:
+        self._begin()
         detail = {"code": "server_error", "message": error.message}
         self._emit(
             "response.failed", response=self._response | {"status": "failed", "error": detail}
@@ -106,13 +105,18 @@ class ResponseGeneration(Generation):
             **request.model_dump(include=echoed, exclude_none=True, by_alias=True),
         }
 
+    def _begin(self) -> None:
+        if not self._sequence_number:
+            self._emit("response.created", response=self._response)
+            self._emit("response.in_progress", response=self._response)
+
     def _add(self, piece: Piece) -> None:
         if piece.kind == "call":
             self._open("function_call", name=piece.text, call_id=new_id("call_"), arguments="")
             return
         kind = _ITEM_TYPES[piece.kind]
         if self._item is None or self._item["type"] != kind:
-            fields = {"role": "assistant"} if kind == "message" else {"summary": []}
+            fields: dict[str, Any] = {"role": "assistant"} if kind == "message" else {"summary": []}
             self._open(kind, content=[], **fields)
         self._texts.append(piece.text)
         scores, self._unsent_scores = self._unsent_scores, []

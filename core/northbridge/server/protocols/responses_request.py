@@ -69,7 +69,6 @@ class ResponsesRequest(Sampled):
     reasoning: ReasoningOptions | None = None
     include: Items[str] | None = None
     top_logprobs: Count | None = None
-    truncation: Literal["disabled"] | None = None
     metadata: dict[str, str] | None = Field(None, fail_fast=True)
     stream_options: StreamOptions | None = None
     chat_template_kwargs: dict[str, Any] | None = None
