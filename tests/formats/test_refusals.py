@@ -101,6 +101,12 @@ def test_variants_that_are_not_read(written, format, settings, message):
         open_scheme(written(format)[0], **changed(**settings))
 
 
+def test_other_spellings_of_settings(written):
+    settings = changed(quant_method="GPTQ", bits=4.0, group_size=32.0)
+    scheme = open_scheme(written("gptq")[0], **settings)
+    assert str(scheme.check_matrix(MODULE, (64, 64)).storage.encoding) == "int4 g32"
+
+
 def test_settings_that_are_not_followed_are_noted(written):
     folder, _ = written("w8a8")
     assert open_scheme(folder).notices == ()

@@ -159,7 +159,7 @@ class HubCommit:
 
 
 def pin(repository: str, revision: str | None, download_dir: str | None) -> HubCommit:
-    """Finds the commit that a revision means now. With no hub, that is the cached one."""
+    """Finds the commit that a revision means now. If the hub will not say, the cached one."""
     revision = revision or "main"
     cache_dir = str(Path(download_dir or constants.HF_HUB_CACHE).expanduser().absolute())
     if constants.HF_HUB_OFFLINE:
@@ -173,7 +173,7 @@ def pin(repository: str, revision: str | None, download_dir: str | None) -> HubC
     try:
         with _explained(repository, revision):
             info = HfApi().model_info(repository, revision=revision, timeout=_TIMEOUT)
-    except HubUnreachable as error:
+    except NorthbridgeError as error:
         if not (cached := _cached(repository, revision, cache_dir)):
             raise
         logger.warning("%s Using the cached commit %s.", error.cause, cached.commit[:12])

@@ -46,18 +46,24 @@ def _reciprocal(scales: Tensor) -> Tensor:
 
 
 def _int4(values: Tensor, encoding: Encoding) -> PackedWeight:
-    """Tries a few roundings of each group, and keeps the best with its least-squares scale."""
+    """Tries a few roundings of each group, and keeps the best with its least-squares scale.
+
+    Each error counts by its element's magnitude. A plain fit clips the largest elements, which
+    lowers the squared error but brings a model's predictions no closer.
+    """
     rows, columns = values.shape
     groups = torch.nn.functional.pad(values, (0, -columns % _INT4_GROUP))
     groups = groups.reshape(rows, -1, _INT4_GROUP)
     lowest, highest = groups.amin(dim=2, keepdim=True), groups.amax(dim=2, keepdim=True)
     largest = torch.where(highest > -lowest, highest, lowest)
     unit = groups * _reciprocal(largest)
+    importance = unit.abs()
     best_fit, best_scale = torch.zeros_like(largest), torch.zeros_like(largest)
     for target in _INT4_TARGETS:
         codes = (unit * target).round_().clamp_(-8, 7)
-        overlap = (codes * unit).sum(dim=2, keepdim=True)
-        scale = overlap / codes.square_().sum(dim=2, keepdim=True).clamp_(min=1)
+        weighted = codes * importance
+        overlap = (weighted * unit).sum(dim=2, keepdim=True)
+        scale = overlap / codes.mul_(weighted).sum(dim=2, keepdim=True).clamp_(min=1)
         fit = overlap * scale
         best_scale = torch.where(fit > best_fit, scale, best_scale)
         best_fit = torch.maximum(fit, best_fit)

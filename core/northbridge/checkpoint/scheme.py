@@ -154,6 +154,7 @@ def _recognize(settings: Any, formats: Sequence[type[QuantFormat]]) -> QuantForm
     if not settings:
         return None
     try:
+        settings = settings | {"quant_method": (settings.get("quant_method") or "").lower()}
         for candidate in formats:
             if recognized := candidate.recognize(settings):
                 return recognized
@@ -162,9 +163,10 @@ def _recognize(settings: Any, formats: Sequence[type[QuantFormat]]) -> QuantForm
             f"The model's quantization_config is malformed ({type(error).__name__}: {error}).",
             "Download config.json again.",
         ) from None
+    method = repr(settings["quant_method"]) if settings["quant_method"] else "an unnamed method"
     known = ", ".join(candidate.names[0] for candidate in formats)
     raise NorthbridgeError(
-        f"The model is quantized with {settings.get('quant_method')!r}, which no plugin reads.",
+        f"The model is quantized with {method}, which no plugin reads.",
         f"Use a checkpoint in one of {known}, or the original with --quantization int4 or int8.",
     )
 

@@ -125,7 +125,13 @@ class ModelSource:
     def _listing(self) -> list[str]:
         if self.remote and self.remote.files is not None:
             return [name for name in self.remote.files if "/" not in name]
-        return sorted(path.name for path in Path(self.folder).iterdir())
+        try:
+            return sorted(path.name for path in Path(self.folder).iterdir())
+        except OSError as error:
+            raise NorthbridgeError(
+                f"Cannot list {self.folder}: {error.strerror}.",
+                "Every machine that runs a rank needs the model's folder, readable, at that path.",
+            ) from None
 
     def _has(self, name: str) -> bool:
         listed = self.remote is not None and name in (self.remote.files or ())

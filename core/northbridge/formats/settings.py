@@ -25,9 +25,9 @@ def unsupported(format_name: str, feature: str) -> NorthbridgeError:
 
 
 def positive(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+    if type(value) not in (int, float) or value < 1 or value % 1:
         raise ValueError(f"{name} is {value!r}, not a positive whole number")
-    return value
+    return int(value)
 
 
 def group_size(value: Any) -> int | None:
