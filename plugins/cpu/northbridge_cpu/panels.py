@@ -55,6 +55,8 @@ class PanelFormat:
         if experts:
             for expert in range(experts[0]):
                 self._fill(panels[expert], weight.expert(expert))
+                if getattr(weight, "disposable", False):
+                    arena.discard(weight.data[expert])
         else:
             self._fill(panels, weight)
         if not self._indexed:

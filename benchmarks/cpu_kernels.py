@@ -1,0 +1,140 @@
+"""Times the CPU plugin's kernels on data too large for the processor's caches.
+
+Linear layers in each encoding are set against our bfloat16 and torch's, and decode attention in
+each cache type against the memory bandwidth. NORTHBRIDGE_CPU_ISA picks the instruction set.
+"""
+
+import argparse
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import get_args
+
+import torch
+from limits import Machine, fastest
+
+from northbridge.backend import (
+    AttentionBatch,
+    AttentionSpec,
+    CacheType,
+    Encoding,
+    Hardware,
+    InputRounding,
+    LinearSpec,
+    random_weight,
+    total_bytes,
+)
+from northbridge_cpu.attention import CpuAttention
+from northbridge_cpu.device import CpuDevice
+from northbridge_cpu.linear import CpuLinear
+
+HOST = torch.device("cpu")
+ENCODINGS: dict[str, tuple[Encoding, InputRounding | None]] = {
+    "bfloat16": (Encoding(), None),
+    "int8, int8 inputs": (Encoding("int8"), "int8"),
+    "int4 g32, int8 inputs": (Encoding("int4", 32, "float16"), "int8"),
+    "int8": (Encoding("int8"), None),
+    "int4 g128, zero points": (Encoding("int4", 128, "float16", zero_points=True), None),
+    "int4, act-order": (Encoding("int4", None, "float16", True, indexed_groups=16), None),
+    "fp8 e4m3": (Encoding("fp8_e4m3"), None),
+    "fp8 e5m2": (Encoding("fp8_e5m2"), None),
+    "NVFP4": (Encoding("fp4_e2m1", 16, "fp8_e4m3", row_scales=True), None),
+    "MXFP4": (Encoding("fp4_e2m1", 32, "e8m0"), None),
+}
+LAYERS, WIDTH, TOKENS = 32, 2048, (1, 16, 512)
+CONTEXT, PAGE = 8000, 16
+
+
+def interleaved(work: Mapping[str, Sequence[Callable[[], object]]], runs: int) -> dict[str, float]:
+    """The best seconds for each name's calls, with the names taking turns."""
+    best = dict.fromkeys(work, float("inf"))
+    for _ in range(runs):
+        for name, calls in work.items():
+            best[name] = min(best[name], fastest(lambda calls=calls: [c() for c in calls], 1))
+    return best
+
+
+def linear_layers(hardware: Hardware, runs: int) -> None:
+    layers: dict[str, list[Callable[[torch.Tensor], torch.Tensor]]] = {}
+    for name, (encoding, rounding) in ENCODINGS.items():
+        spec = LinearSpec(
+            dtype="bfloat16",
+            inputs=WIDTH,
+            outputs=WIDTH,
+            encoding=encoding,
+            input_rounding=rounding,
+        )
+        weight = random_weight(encoding, WIDTH, WIDTH, "bfloat16")
+        kernels = [CpuLinear(spec, hardware, HOST) for _ in range(LAYERS)]
+        for kernel in kernels:
+            kernel.load(weight, None)
+        layers[name] = [kernel.run for kernel in kernels]
+    dense = random_weight(Encoding(), WIDTH, WIDTH, "bfloat16").data
+    layers["torch, bfloat16"] = [
+        functools.partial(torch.nn.functional.linear, weight=dense.clone()) for _ in range(LAYERS)
+    ]
+    columns = []
+    for tokens in TOKENS:
+        x = torch.randn(tokens, WIDTH, dtype=torch.bfloat16)
+        used = slice(4 if tokens > 100 else None)
+        work = {
+            name: [functools.partial(run, x) for run in each[used]] for name, each in layers.items()
+        }
+        columns.append(interleaved(work, runs))
+    print(f"| Speed over our bfloat16, by tokens | {' | '.join(map(str, TOKENS))} |")
+    print("|---" * (1 + len(TOKENS)) + "|")
+    for name in layers:
+        speeds = " | ".join(f"{times['bfloat16'] / times[name]:.2f}" for times in columns)
+        print(f"| {name} | {speeds} |")
+
+
+def long_decode(hardware: Hardware, machine: Machine, runs: int) -> None:
+    """With the heads of SmolLM2-360M."""
+    pages = CONTEXT // PAGE
+    table = torch.arange(1, pages + 1, dtype=torch.int32)[None]
+    step = AttentionBatch(
+        query_starts=torch.tensor([0, 1], dtype=torch.int32),
+        lengths=torch.tensor([CONTEXT], dtype=torch.int32),
+        page_table=table,
+        slots=torch.tensor([PAGE + CONTEXT - 1]),
+        decodes=1,
+        host_query_starts=None,
+        host_lengths=None,
+    )
+    q, k, v = torch.randn(1, 25, 64, dtype=torch.bfloat16).split([15, 5, 5], 1)
+    work, sizes = {}, {}
+    for cache_type in get_args(CacheType):
+        spec = AttentionSpec(
+            **{"heads": 15, "kv_heads": 5, "head_size": 64, "page_size": PAGE, "scale": 0.125},
+            dtype="bfloat16",
+            cache_type=cache_type,
+        )
+        layouts, kernel = CpuAttention.page_layout(spec), CpuAttention(spec, hardware, HOST)
+        # These bytes are an ordinary number in every type.
+        caches = [
+            {
+                name: each.stacked(pages + 1).empty(HOST).fill_(0x3C)
+                for name, each in layouts.items()
+            }
+            for _ in range(LAYERS)
+        ]
+        work[cache_type] = [functools.partial(kernel.run, q, k, v, c, step) for c in caches]
+        sizes[cache_type] = LAYERS * pages * total_bytes(layouts)
+    seconds = interleaved(work, runs)
+    print(f"\n| Decode at {CONTEXT} tokens | Share of bandwidth | Speed over auto |\n|---|---|---|")
+    for name, taken in seconds.items():
+        share = sizes[name] / taken / machine.bytes_per_second
+        print(f"| {name} | {share:.2f} | {seconds['auto'] / taken:.2f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=9)
+    runs = parser.parse_args().runs
+    hardware, machine = CpuDevice().probe().hardware[0], Machine.probe()
+    print(f"{hardware.arch} on {torch.get_num_threads()} cores: {machine}.\n")
+    linear_layers(hardware, runs)
+    long_decode(hardware, machine, runs)
+
+
+if __name__ == "__main__":
+    main()

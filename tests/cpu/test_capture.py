@@ -1,0 +1,72 @@
+import gc
+
+import pytest
+import torch
+
+from northbridge.backend import Encoding, GatedActivationSpec, LinearSpec, random_weight
+from northbridge_cpu import native
+from northbridge_cpu.device import CpuDevice
+from northbridge_cpu.linear import CpuLinear
+from northbridge_cpu.ops import CpuGatedActivation
+
+DEVICE = CpuDevice()
+ON = (DEVICE.probe().hardware[0], torch.device("cpu"))
+
+
+def mlp():
+    linear = CpuLinear(LinearSpec(dtype="float32", inputs=48, outputs=96, encoding=Encoding()), *ON)
+    linear.load(random_weight(Encoding(), 96, 48, "float32"), None)
+    gating = CpuGatedActivation(
+        GatedActivationSpec(dtype="float32", width=48, activation="silu"), *ON
+    )
+    return lambda x: gating.run(*linear.run(x).chunk(2, -1))
+
+
+def with_torch_ops(x, layer):
+    early = layer(x)
+    for _ in range(3):
+        best, places = layer(x).topk(3)
+        x = layer(x * best.softmax(-1)[:, :1] + torch.tensor(0.5))
+        x = layer(x.add_(places.sum(-1, keepdim=True), alpha=0.01).T.contiguous().T.contiguous())
+    return x + early
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_replays_of_several_sizes_follow_their_inputs(mode):
+    torch.manual_seed(0)
+    with mode():
+        layer, x, out = mlp(), torch.zeros(8, 48), torch.zeros(8, 48)
+        replays = {
+            rows: DEVICE.capture(lambda n=rows: out[:n].copy_(with_torch_ops(x[:n], layer)))
+            for rows in (8, 3, 4)
+        }
+        gc.collect()
+        for rows in (3, 8, 4, 3):
+            want = with_torch_ops(x.normal_()[:rows], layer)
+            replays[rows]()
+            assert out[:rows].equal(want)
+
+
+def test_consecutive_kernels_replay_as_one_call_on_a_few_buffers(monkeypatch):
+    layer, x, addresses, calls = mlp(), torch.ones(2, 48), set(), []
+
+    def step():
+        hidden = x
+        for _ in range(20):
+            hidden = layer(hidden)
+            addresses.add(hidden.data_ptr())
+
+    run = native.run
+    monkeypatch.setattr(native, "run", lambda packed: calls.append(run(packed)))
+    replay = DEVICE.capture(step)
+    calls.clear()
+    replay()
+    assert len(calls) == 1
+    assert len(addresses) <= 3
+
+
+@pytest.mark.parametrize("read", [lambda x: x.sum().item(), lambda x: x[x > 0], torch.nonzero])
+def test_a_step_that_depends_on_its_data_is_refused(read):
+    with pytest.raises(RuntimeError, match="depends on the data"):
+        DEVICE.capture(lambda: read(torch.ones(3)))
+    assert native.recorder is None
