@@ -130,10 +130,6 @@ class WeightKernel(Kernel[SpecT]):
     """The multiple in which the core splits and pads the widths that it is free to choose."""
 
     @classmethod
-    def alignment(cls, spec: SpecT, hardware: Hardware) -> int:
-        return cls.aligned_to
-
-    @classmethod
     @abstractmethod
     def weight_layout(cls, spec: SpecT) -> dict[str, TensorLayout]:
         """The tensors that an instance holds after `load`."""
@@ -165,6 +161,9 @@ class LinearKernel(WeightKernel[LinearSpec]):
 
 class MoEKernel(WeightKernel[MoESpec]):
     interface = "moe"
+    loads_by_expert: ClassVar[bool] = False
+    """`load` is called for each expert in turn, on stacks of one, so that repacking a layer does
+    not hold it twice."""
 
     @classmethod
     def weight_layout(cls, spec: MoESpec) -> dict[str, TensorLayout]:
