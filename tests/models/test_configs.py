@@ -5,13 +5,13 @@ import random
 import shutil
 import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from northbridge.backend import ModelFamily, TensorNames, hookimpl
 from northbridge.errors import Refusal
 from northbridge.registry import Registry, installed
 from tests.support.direct import Ranks, plan_for
@@ -178,36 +178,14 @@ def test_a_garbled_config_is_planned_or_refused_but_never_crashes(tiny, family):
     assert len(outcomes) == 2
 
 
-def test_a_plugin_adds_a_family_by_describing_it(tmp_path, monkeypatch):
-    gemma2 = ModelFamily(
-        name="Gemma 2",
-        model_types=("gemma2",),
-        architectures=("Gemma2ForCausalLM",),
-        names=TensorNames(
-            after_attention_norm="post_attention_layernorm",
-            mlp_norm="pre_feedforward_layernorm",
-            after_mlp_norm="post_feedforward_layernorm",
-        ),
-        aliases={"hidden_activation": "hidden_act"},
-        defaults={
-            "tie_word_embeddings": True,
-            "sliding_window": 4096,
-            "layer_types": None,
-            "query_pre_attn_scalar": 256,
-            "attn_logit_softcapping": 50.0,
-            "final_logit_softcapping": 30.0,
-        },
-        adjust=lambda config, layer: {
-            "attention_multiplier": config["query_pre_attn_scalar"] ** -0.5,
-            "embedding_multiplier": config["hidden_size"] ** 0.5,
-        },
-        norm="rms_plus_one",
-    )
+def test_the_documented_plugin_adds_a_family(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
     plugin = types.ModuleType("gemma2_plugin")
-    plugin.API_VERSION, plugin.register_families = 1, hookimpl(lambda: [gemma2])
+    exec(page.split("```python")[1].split("```")[0], vars(plugin))
     monkeypatch.setitem(sys.modules, plugin.__name__, plugin)
     monkeypatch.setitem(FAMILIES, "gemma2", ("gemma2", FAMILIES["gemma3"][1]))
-    folder = tiny_model("gemma2", tmp_path, attn_logit_softcapping=1.5)
+    written = tiny_model("gemma2", tmp_path / "written", attn_logit_softcapping=1.5)
+    folder = respelled(written, tmp_path / "as published", layer_types=ABSENT)
     with pytest.raises(Refusal, match="Gemma2ForCausalLM"):
         plan_for(folder)
     modules = [(each.name, each.module) for each in installed().plugins]

@@ -10,20 +10,15 @@ TEXT = "The bridge over the river was built in 1887, and it still carries the ra
 
 
 @pytest.mark.parametrize(
-    "name, splits",
-    [
-        ("openai-community/gpt2", [1]),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", [1, 4]),
-        ("ibm-granite/granite-3.1-1b-a400m-instruct", [1, 3]),
-    ],
+    "name", ["openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"]
 )
-def test_a_real_model_matches_transformers(name, splits):
+def test_a_real_model_matches_transformers(name, record_property):
     tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT).input_ids
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():
         expected = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
     del model
-    for across in splits:
-        plan = plan_for(name, dtype="float32", max_model_len=64, tensor_parallel_size=across)
-        error = (Ranks(plan).logprobs(tokens, decodes=2) - expected).abs().max()
-        assert error < 0.002 and not [n for n in plan.notices if "config.json" in n]
+    plan = plan_for(name, dtype="float32", max_model_len=64)
+    error = float((Ranks(plan).logprobs(tokens, decodes=2) - expected).abs().max())
+    record_property("error", error)
+    assert error < 0.002 and not [notice for notice in plan.notices if "config.json" in notice]

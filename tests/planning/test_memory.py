@@ -80,11 +80,24 @@ def test_no_tensor_exceeds_the_largest_allocation():
 
 
 def test_a_context_that_was_not_asked_for_shrinks():
-    made = plan(GEMMA, "toy-80", gpu_memory_utilization=0.33)
+    made = plan(GEMMA, "toy-80", gpu_memory_utilization=0.38)
     assert made.max_model_len < 262144 and f"to {made.max_model_len:,} tokens" in made.notices[0]
+    assert made.concurrency(2048) >= 4
+
+
+def test_the_context_on_offer_is_the_longest_that_fits():
+    flags = {"hardware": "toy-80", "gpu_memory_utilization": 0.38}
     with pytest.raises(Refusal) as caught:
-        plan(GEMMA, "toy-80", gpu_memory_utilization=0.33, max_model_len=made.max_model_len + 1024)
-    assert caught.value.offers[0] == f"--max-model-len {made.max_model_len}"
+        plan(GEMMA, max_model_len=262144, **flags)
+    longest = as_flags(caught.value.offers[0])["max_model_len"]
+    with pytest.raises(Refusal):
+        plan(GEMMA, max_model_len=longest + 1024, **flags)
+
+
+def test_a_refusal_says_when_nothing_helps():
+    with pytest.raises(Refusal, match="No change of flags") as caught:
+        plan(GEMMA_MOE, "shared", hf_overrides={"num_experts": 4096})
+    assert not caught.value.offers
 
 
 def test_flags_that_size_the_cache(tiny):

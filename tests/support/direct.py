@@ -47,8 +47,8 @@ class ThreadLink:
 class Ranks:
     """Every rank's model, with a cache of NaNs in shuffled pages for one sequence."""
 
-    def __init__(self, plan, registry=None, tokens=64):
-        self.plan = plan
+    def __init__(self, plan, registry=None, tokens=64, device=CPU):
+        self.plan, self.device = plan, device
         across = plan.config.tensor_parallel_size
         self.stages, self.barriers = [], []
         pages = -(-tokens // plan.page_size)
@@ -58,7 +58,7 @@ class Ranks:
             self.barriers.append(barrier)
             self.stages.append(
                 [
-                    build_model(plan, first + i, registry or installed(), CPU, link)
+                    build_model(plan, first + i, registry or installed(), device, link)
                     for i, link in enumerate(links)
                 ]
             )
@@ -67,7 +67,7 @@ class Ranks:
             model.allocate_cache([pages + 1] * len(plan.pools))
             for layer in model.layers.values():
                 for tensor in layer.attention.cache.values():
-                    tensor.view(torch.uint8).fill_(255)
+                    tensor.fill_(torch.nan if tensor.is_floating_point() else 127)
         shuffle = random.Random(0).sample
         self.tables = [torch.tensor([shuffle(range(1, pages + 1), pages)]) for _ in plan.pools]
 
@@ -79,7 +79,7 @@ class Ranks:
             self.step(token_ids[start:end], start, prompt_length or prompt)
             for start, end in zip([0, *ends], ends, strict=False)
         ]
-        return torch.cat(logits).float().log_softmax(-1)
+        return torch.cat(logits).cpu().float().log_softmax(-1)
 
     def step(self, token_ids, start, prompt_length):
         inputs = self._inputs(token_ids, start, prompt_length)
@@ -105,12 +105,16 @@ class Ranks:
     def _inputs(self, token_ids, start, prompt_length):
         count, size = len(token_ids), self.plan.page_size
         positions = torch.arange(start, start + count)
+
+        def put(values, dtype=torch.int64):
+            return torch.as_tensor(values, dtype=dtype).to(self.device)
+
         batches = [
             AttentionBatch(
-                query_starts=torch.tensor([0, count], dtype=torch.int32),
-                lengths=torch.tensor([start + count], dtype=torch.int32),
-                page_table=table.int(),
-                slots=table[0, positions // size] * size + positions % size,
+                query_starts=put([0, count], torch.int32),
+                lengths=put([start + count], torch.int32),
+                page_table=put(table, torch.int32),
+                slots=put(table[0, positions // size] * size + positions % size),
                 decodes=int(count == 1),
                 host_query_starts=[0, count],
                 host_lengths=[start + count],
@@ -118,9 +122,9 @@ class Ranks:
             for table in self.tables
         ]
         return StepInputs(
-            token_ids=torch.tensor(token_ids),
-            positions=positions,
-            prompt_lengths=torch.full((count,), prompt_length),
+            token_ids=put(token_ids),
+            positions=put(positions),
+            prompt_lengths=put([prompt_length] * count),
             attention=batches,
         )
 

@@ -67,7 +67,7 @@ def probe(device: Device) -> Probe:
 
 
 def _best_present(registry: Registry) -> DeviceChoice:
-    unusable = []
+    unusable: list[tuple[str, Probe]] = []
     for device in sorted(registry.devices.values(), key=lambda device: -device.priority):
         if device.priority < 0:
             break

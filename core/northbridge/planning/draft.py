@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast, get_args
+from typing import cast, get_args
 
-from northbridge.backend import CacheType, CommunicatorSpec, DType, Hardware
+from northbridge.backend import CacheType, Communicator, CommunicatorSpec, DType, Hardware
 from northbridge.checkpoint.source import ModelSource
 from northbridge.config import EngineConfig
 from northbridge.models.blueprint import Blueprint, Choice, parts
@@ -60,7 +60,7 @@ def draft(config: EngineConfig, model: StoredModel, situation: Situation) -> Pla
 
     device = cards[0].device
     chooser = Chooser(config, situation.registry, device, situation.excluded)
-    ranks = []
+    ranks: list[RankPlan] = []
     for stage, layers in enumerate(split(len(shape.layers), stages)):
         group = cards[stage * across : (stage + 1) * across]
         for place, card in enumerate(group):
@@ -79,9 +79,8 @@ def draft(config: EngineConfig, model: StoredModel, situation: Situation) -> Pla
                 blueprint=blueprint,
             )
             ranks.append(rank)
-    communicator, passed_over = None, cast(tuple[tuple[str, str], ...], ())
-    if count > 1:
-        communicator, passed_over = chooser.communicator(_groups(ranks), list(set(cards)))
+    groups = _groups(ranks)
+    communicator, passed_over = chooser.communicator(groups, cards) if groups else (None, ())
     chooser.finish()
     if problems := [*dict.fromkeys(chooser.problems), *_allocation_problems(ranks)]:
         raise Unplannable(*problems)
@@ -217,7 +216,9 @@ def _allocation_problems(ranks: Sequence[RankPlan]) -> Iterator[Problem]:
                 return
 
 
-def _uncapturable(blueprints: tuple[Blueprint, ...], communicator: Any) -> str:
+def _uncapturable(
+    blueprints: tuple[Blueprint, ...], communicator: type[Communicator] | None
+) -> str:
     choices = parts(blueprints, Choice)
     names = [f"the {c.kernel} {c.interface} kernel" for c in choices if not c.capturable]
     if communicator and not communicator.capturable:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any, TypeVar
 
 from northbridge.backend import (
@@ -72,7 +73,8 @@ class Chooser:
         """The best that suits every group and card, and those that were passed over."""
         passed_over: dict[str, str] = {}
         for candidate in self._ordered("communicator"):
-            asked = (self._reasons(candidate, spec, card) for spec in specs for card in cards)
+            pairs = product(dict.fromkeys(specs), dict.fromkeys(cards))
+            asked = (self._reasons(candidate, spec, card) for spec, card in pairs)
             if not (reasons := next(filter(None, asked), "")):
                 self._check_pin("communicator", passed_over, "these ranks")
                 return candidate, tuple(passed_over.items())
@@ -100,8 +102,8 @@ class Chooser:
                 continue
             passed_over.pop(kernel.name, None)
             # A linear kernel for one encoding may be pinned, though a head or router has another.
-            pin = self._pins.get(interface)
-            if interface != "linear" or not _is_for_other_weights(passed_over.get(pin or "", "")):
+            against_pin = passed_over.get(self._pins.get(interface, ""), "")
+            if interface != "linear" or not against_pin.startswith(f"{_UNDECLARED}weights:"):
                 self._check_pin(interface, passed_over, "this model")
             return replace(
                 choice, passed_over=tuple(passed_over.items()), weight_only=asked != spec
@@ -133,7 +135,7 @@ class Chooser:
             return _raised(error)
 
     def _check_pin(self, interface: str, passed_over: Mapping[str, str], what: str) -> None:
-        option, pin = _PINS[interface], self._pins.get(interface)
+        option, pin = _PINS[interface], self._pins.get(interface, "")
         if pin in passed_over:
             text = f"{flag(option, pin)} cannot run {what} ({interface}): {passed_over[pin]}."
             self.problems.append(Problem(text, {option: None}))
@@ -144,7 +146,7 @@ class Chooser:
         return Unplannable(Problem(f"No {interface} backend is left ({reasons}).", fix))
 
     def _find_pins(self, device: str) -> dict[str, str]:
-        pins = {}
+        pins: dict[str, str] = {}
         for option in dict.fromkeys(_PINS.values()):
             if (pin := getattr(self.config, option)) in (None, "auto"):
                 continue
@@ -160,7 +162,7 @@ class Chooser:
     def _excluded_by_flag(self, device: str) -> dict[tuple[str, str], str]:
         """Each entry is a name, or an interface and a name as in "attention:triton"."""
         known = [(i, c.name) for i, candidates in self._candidates.items() for c in candidates]
-        excluded = {}
+        excluded: dict[tuple[str, str], str] = {}
         for entry in self.config.exclude_backends:
             meant = [(i, name) for i, name in known if entry in (name, f"{i}:{name}")]
             if not meant:
@@ -174,10 +176,6 @@ class Chooser:
 def _asked(spec: Any, rounding: bool) -> Any:
     has_rounding = getattr(spec, "input_rounding", None) is not None
     return replace(spec, input_rounding=None) if has_rounding and not rounding else spec
-
-
-def _is_for_other_weights(reasons: str) -> bool:
-    return reasons.startswith(f"{_UNDECLARED}weights:")
 
 
 def _condensed(reasons: Sequence[str]) -> str:

@@ -39,7 +39,7 @@ class _Budget:
     cache: int
     """What the cache may take."""
     preferred: int
-    """What it takes, unless one sequence needs more."""
+    """What it takes, unless one sequence needs most of that."""
 
     def cost(self, pages: Sequence[int]) -> int:
         return sum(_cache_bytes(rank, pages) for rank in self.ranks)
@@ -66,12 +66,16 @@ def fit(plan: Plan, free: Sequence[int] | None = None) -> Plan:
     """Fills in pages and cache bytes. A context that the user did not choose shrinks to fit."""
     budgets = _budgets(plan, free)
     wanted = plan.max_model_len
-    longest = bisect.bisect(range(1, wanted + 1), False, key=lambda n: not _holds(plan, budgets, n))
+    longest = _longest_context(plan, budgets)
     if longest < wanted:
         problem = _shortage(plan, budgets)
         too_short = longest < min(wanted, _SHORTEST_USEFUL_CONTEXT) and not _cache_is_given(plan)
         if longest == 0 or too_short:
             raise Unplannable(Problem(problem, of_memory=True), draft=plan)
+        if plan.pools[1:] and not plan.config.max_model_len and not _cache_is_given(plan):
+            # Filling the memory with one sequence would leave no second one a window's pages.
+            spared = [replace(budget, cache=budget.cache * 3 // 4) for budget in budgets]
+            longest = max(_longest_context(plan, spared), longest // 2)
         longest -= longest % 1024 if longest > 4096 else 0
         if plan.config.max_model_len:
             raise Unplannable(Problem(problem, {"max_model_len": longest}, True), draft=plan)
@@ -158,6 +162,11 @@ def _holds(plan: Plan, budgets: Sequence[_Budget], length: int) -> bool:
     )
 
 
+def _longest_context(plan: Plan, budgets: Sequence[_Budget]) -> int:
+    lengths = range(1, plan.max_model_len + 1)
+    return bisect.bisect(lengths, False, key=lambda length: not _holds(plan, budgets, length))
+
+
 def _grown(plan: Plan, budgets: Sequence[_Budget]) -> list[int]:
     """The most pages that fit, up to what full sequences and as much again of prefixes can use."""
     least = _needed_pages(plan, plan.max_model_len)
@@ -166,6 +175,7 @@ def _grown(plan: Plan, budgets: Sequence[_Budget]) -> list[int]:
     most = [limit if _cache_is_given(plan) else min(limit, useful) for limit in _page_limits(plan)]
     typical = min(plan.max_model_len, _TYPICAL_LENGTH)
     shares = [pool.pages_for(typical, plan.page_size, 1) for pool in plan.pools]
+    rooms = [min(b.cache, max(b.preferred, b.cost(least) * 5 // 4)) for b in budgets]
 
     def pages(extra: int) -> list[int]:
         return [
@@ -174,7 +184,7 @@ def _grown(plan: Plan, budgets: Sequence[_Budget]) -> list[int]:
         ]
 
     def overflows(extra: int) -> bool:
-        over = any(budget.cost(pages(extra)) > budget.preferred for budget in budgets)
+        over = any(b.cost(pages(extra)) > room for b, room in zip(budgets, rooms, strict=True))
         return over or not _within_flag(plan, pages(extra))
 
     return pages(bisect.bisect(range(1, 1 << 48), False, key=overflows))

@@ -13,13 +13,19 @@ Change = Mapping[str, Any]
 Attempt = Callable[[EngineConfig], Plan]
 
 _MOST_OFFERS = 6
-_MOST_RANKS = 64
+_MOST_RANKS = 32
 _FULLER = 0.95
+_HOPELESS = "No change of flags that was tried makes it fit. Use more memory or a smaller model."
 _SMALLER_STEP = {"max_num_batched_tokens": 512, "max_num_seqs": 32}
 
 
-def diagnose(config: EngineConfig, attempt: Attempt) -> tuple[list[Problem], list[str]]:
-    """Gives the problems and the offers. Fixing one problem can uncover the next."""
+def diagnose(
+    config: EngineConfig, attempt: Attempt, *, more_cards: bool, quantizable: bool
+) -> tuple[list[Problem], list[str]]:
+    """Gives the problems and the offers. Fixing one problem can uncover the next.
+
+    The keywords say whether more ranks bring more memory, and whether the weights are plain.
+    """
     problems: list[Problem] = []
     fixes: dict[str, Any] = {}
     before_last: dict[str, Any] = {}
@@ -37,12 +43,18 @@ def diagnose(config: EngineConfig, attempt: Attempt) -> tuple[list[Problem], lis
             if fixes == before_last:
                 break
     if problems and problems[-1].of_memory:
-        working += _with_more_room(replace(config, **before_last), before_last, attempt)
+        short = replace(config, **before_last)
+        kinds = _kinds_of_change(short, more_cards, quantizable)
+        working += [{**before_last, **change} for change in _roomier(short, kinds, attempt)]
+        if not working:
+            problems.append(Problem(_HOPELESS))
     offers = (_as_flags(config, change) for change in working)
     return list(dict.fromkeys(problems)), list(dict.fromkeys(filter(None, offers)))[:_MOST_OFFERS]
 
 
-def _with_more_room(config: EngineConfig, fixes: Change, attempt: Attempt) -> list[Change]:
+def _roomier(
+    config: EngineConfig, kinds: Mapping[str, list[Change]], attempt: Attempt
+) -> list[Change]:
     """The mildest change of each kind that is enough alone, or else combinations of them."""
 
     def first_that_fits(changes: Sequence[Change], *, shorten: bool) -> Iterator[Change]:
@@ -56,10 +68,9 @@ def _with_more_room(config: EngineConfig, fixes: Change, attempt: Attempt) -> li
                     return
                 continue
             shrunk = any(notice.startswith(SHRINKS) for notice in plan.notices)
-            yield {**fixes, **change, **({"max_model_len": plan.max_model_len} if shrunk else {})}
+            yield {**change, **({"max_model_len": plan.max_model_len} if shrunk else {})}
             return
 
-    kinds = _kinds_of_change(config)
     found = [change for kind in kinds.values() for change in first_that_fits(kind, shorten=False)]
     if len(found) < 2:
         # With no --max-model-len the context has shrunk by itself. With one, try shortening too.
@@ -76,19 +87,21 @@ def _with_more_room(config: EngineConfig, fixes: Change, attempt: Attempt) -> li
     return found
 
 
-def _kinds_of_change(config: EngineConfig) -> dict[str, list[Change]]:
+def _kinds_of_change(
+    config: EngineConfig, more_cards: bool, quantizable: bool
+) -> dict[str, list[Change]]:
     """Each list runs from the mildest change to the strongest."""
     caches = ["fp8", "int4_per_token_head"]
     caches = caches[(config.kv_cache_dtype != "auto") + (config.kv_cache_dtype == caches[1]) :]
     replaced = {"load_in_low_bit": None} if config.load_in_low_bit else {}
     across, stages = config.tensor_parallel_size, config.pipeline_parallel_size
-    counts = [*range(2, 9), 12, 16, 24, 32, _MOST_RANKS]
+    counts = [2, 3, 4, 6, 8, 16, _MOST_RANKS] if more_cards else []
     given = ("kv_cache_memory_bytes", "num_gpu_blocks_override")
     kinds: dict[str, list[Change]] = {
         "given": [{name: None} for name in given if getattr(config, name)],
         "dtype": [{"dtype": dtype} for dtype in ("bfloat16", "float16")],
         "cache": [{"kv_cache_dtype": cache} for cache in caches],
-        "weights": [{"quantization": kind, **replaced} for kind in ("fp8", "int4")],
+        "weights": [{"quantization": kind, **replaced} for kind in ("fp8", "int4")] * quantizable,
         "ranks": [
             *({"tensor_parallel_size": n} for n in counts if across < n <= _MOST_RANKS // stages),
             *({"pipeline_parallel_size": n} for n in counts if stages < n <= _MOST_RANKS // across),

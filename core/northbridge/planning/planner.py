@@ -66,7 +66,12 @@ def make_plan(
     try:
         plan = attempt(config)
     except Unplannable:
-        found, offers = diagnose(config, attempt)
+        found, offers = diagnose(
+            config,
+            attempt,
+            more_cards=not devices.hardware[0].uses_host_memory,
+            quantizable=not raw.get("quantization_config"),
+        )
         flawed = _checkpoint_problems(attempt, config, found)
         problems += [problem.text for problem in flawed]
         # While the files are at fault, no change of flags works.
