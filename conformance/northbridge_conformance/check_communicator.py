@@ -67,8 +67,11 @@ def check_death(bench: Bench, name: str, spec: CommunicatorSpec) -> None:
 
 def check_absence(bench: Bench, name: str, spec: CommunicatorSpec) -> None:
     with _ranks(bench, name, spec, "absence", 1) as (lonely,):
-        _answers([lonely])
-        _require_failure(lonely, "opening and a first all_reduce", "with no peer")
+        [started] = _answers([lonely])
+        outcome = _require_failure(lonely, "opening and a first all_reduce", "with no peer")
+    # Failing for another reason, such as a library that does not load, shows nothing.
+    waited = time.time() - started
+    require(waited > _DEADLINE_SECONDS / 2, f"it did not wait for its peer: {outcome}")
 
 
 @contextlib.contextmanager
@@ -104,14 +107,15 @@ def _answers(ranks: Sequence[Child]) -> list[Any]:
         return [wait.result() for wait in waits]
 
 
-def _require_failure(rank: Child, what: str, when: str) -> None:
+def _require_failure(rank: Child, what: str, when: str) -> Exception:
     try:
         outcome = rank.receive(_DEADLINE_SECONDS + _GRACE_SECONDS)
-    except Lost:
+    except Lost as lost:
         late = f"{what} still waited {_GRACE_SECONDS} seconds past its timeout, {when}"
         require(rank.process.poll() is not None, late)
-    else:
-        require(isinstance(outcome, Exception), f"{what} returned a result {when}")
+        return lost
+    require(isinstance(outcome, Exception), f"{what} returned a result {when}")
+    return outcome
 
 
 def _find(target: Target, name: str) -> type[Communicator]:
@@ -135,7 +139,7 @@ def serve_rank(connection: Connection) -> None:
 
         with torch.inference_mode():
             if scene == "absence":
-                connection.send(None)
+                connection.send(time.time())
                 add_ones(open_group("a", _DEADLINE_SECONDS, _DEADLINE_SECONDS))
             elif scene == "death":
                 group = open_group("a", _PATIENCE_SECONDS, _DEADLINE_SECONDS)

@@ -1,6 +1,7 @@
 """Checks of the kernels that hold weights: linear layers and experts."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -67,7 +68,7 @@ def check_moe(
         for index, (name, shape) in enumerate(shapes.items())
     ]
     kernel = kernel_class(spec, bench.hardware, bench.torch_device)
-    kernel.load(*stacks)
+    load_experts(kernel, stacks)
     _check_holdings(bench, kernel, stacks[0])
 
     def trial_for(tokens: int) -> Trial:
@@ -84,6 +85,14 @@ def check_moe(
         for name, stack, matrix in zip(shapes, stacks, matrices, strict=True):
             kept = all(stack.tensors[n][expert].cpu().equal(t) for n, t in matrix.tensors.items())
             require(kept, f"it changed its input {name}")
+
+
+def load_experts(kernel: Any, stacks: Sequence[PackedWeight]) -> None:
+    if not kernel.loads_by_expert:
+        kernel.load(*stacks)
+        return
+    for expert in range(kernel.spec.experts):
+        kernel.load(*(stack.map(itemgetter(slice(expert, expert + 1))) for stack in stacks))
 
 
 def _check_rows(bench: Bench, kernel: Any, weight: PackedWeight) -> None:
@@ -148,24 +157,23 @@ def _stacked(
 def _check_holdings(bench: Bench, kernel: Any, given: PackedWeight) -> None:
     multiple = kernel.aligned_to
     require(isinstance(multiple, int) and multiple > 0, f"its aligned_to is {multiple!r}")
-    held: dict[int, int] = {}
-    for tensor in _tensors_within(kernel, depth=5):
+    found, held = list(_holdings(kernel, depth=5)), dict[int, int]()
+    for tensor in (item for item in found if isinstance(item, Tensor)):
         held[tensor.data_ptr()] = max(tensor.nbytes, held.get(tensor.data_ptr(), 0))
     total, stated = sum(held.values()), total_bytes(kernel.weight_layout(kernel.spec))
-    if total < stated / 2:
-        return  # The weights are inside a library's own objects, where they cannot be counted.
-    require(
-        abs(total - stated) <= _SMALL_TABLES_BYTES,
-        f"it holds {total} bytes after load, and weight_layout says {stated}",
-    )
+    mismatch = f"it holds {total} bytes after load, and weight_layout says {stated}"
+    require(total <= stated + _SMALL_TABLES_BYTES, mismatch)
+    if total < stated / 2 or any(isinstance(item, torch.ScriptObject) for item in found):
+        return  # The rest is inside a library's own objects, where it cannot be counted.
+    require(total >= stated - _SMALL_TABLES_BYTES, mismatch)
     require(
         kernel.repacks or given.data.data_ptr() in held,
         "load made its own copy of the weight, so the kernel must set repacks = True",
     )
 
 
-def _tensors_within(value: Any, depth: int) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
+def _holdings(value: Any, depth: int) -> Iterator[object]:
+    if isinstance(value, Tensor | torch.ScriptObject):
         yield value
     elif depth and not isinstance(value, str | bytes | type | type(torch)):
         if not isinstance(value, Sequence):
@@ -173,4 +181,4 @@ def _tensors_within(value: Any, depth: int) -> Iterator[Tensor]:
                 value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
             ).values()
         for item in value:
-            yield from _tensors_within(item, depth - 1)
+            yield from _holdings(item, depth - 1)

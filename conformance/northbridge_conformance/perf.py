@@ -24,6 +24,7 @@ from northbridge.backend import (
 from northbridge.registry import installed
 from northbridge_conformance.bench import Bench
 from northbridge_conformance.cases import Case
+from northbridge_conformance.check_weights import load_experts
 from northbridge_conformance.kernel_cases import ENCODINGS
 from northbridge_conformance.tolerance import Expected, noise
 
@@ -121,7 +122,7 @@ def _workload(bench: Bench, kernel: Any, tokens: int, context: int) -> Callable[
     elif kernel.interface == "moe":
         widening = (spec.gate_up_encoding, spec.width, spec.hidden_size)
         shapes = (widening, widening, (spec.down_encoding, spec.hidden_size, spec.width))
-        kernel.load(*(PackedWeight.stack([weight(*shape)] * spec.experts) for shape in shapes))
+        load_experts(kernel, [PackedWeight.stack([weight(*s)] * spec.experts) for s in shapes])
         weights, ids = bench.uniform(tokens, spec.experts).topk(spec.top_k)
         inputs = [normal(tokens, spec.hidden_size), ids.int().to(device), weights.to(device)]
     elif kernel.interface == "norm":

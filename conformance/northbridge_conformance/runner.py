@@ -18,6 +18,7 @@ from northbridge.backend import Device, Hardware, Kernel, reasons_against
 from northbridge.registry import installed
 from northbridge_conformance.bench import Bench
 from northbridge_conformance.cases import Case, Declined, Mismatch, Result, describe
+from northbridge_conformance.kernel_cases import CHECKS
 from northbridge_conformance.processes import Child, Lost
 from northbridge_conformance.target import Target
 
@@ -125,11 +126,8 @@ def serve_cases(connection: Connection) -> None:
         result.seconds = round(time.monotonic() - started, 3)
         gc.collect()
         # Only a fresh process is sure to give a card's memory back.
-        hoards = (
-            case.alone
-            and case.spec
-            and not (bench.hardware.uses_host_memory or bench.hardware.emulated)
-        )
+        large = case.alone and case.interface in CHECKS and result.status != "declined"
+        hoards = large and not (bench.hardware.uses_host_memory or bench.hardware.emulated)
         healthy = result.status != "failed" or _still_works(device, torch_device)
         connection.send((result, healthy and not hoards and not bench.capturing))
 

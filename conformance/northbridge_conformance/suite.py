@@ -10,7 +10,7 @@ from typing import Any
 from northbridge.backend import Kernel, NorthbridgeError
 from northbridge.config import EngineConfig
 from northbridge.registry import installed
-from northbridge_conformance.cases import Case, Declined, Result
+from northbridge_conformance.cases import Case, Result
 from northbridge_conformance.check_communicator import communicator_cases
 from northbridge_conformance.check_device import device_cases
 from northbridge_conformance.check_format import format_cases
@@ -143,7 +143,7 @@ def _is_available(kernel: type[Kernel[Any]], cases: list[Case], target: Target) 
         for case in cases:
             try:
                 accepted_spec(kernel, case, replace(card, libraries=target.hardware.libraries))
-            except Declined:
+            except Exception:  # It declined, or its check is broken; neither excuses it.
                 continue
             return False
     return True

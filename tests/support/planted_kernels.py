@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch.nn import functional
 
-from northbridge.backend import StandInDevice
+from northbridge.backend import PackedWeight, StandInDevice
 from northbridge.reference.attention import ReferenceAttention
 from northbridge.reference.linear import ReferenceLinear, ReferenceMoE
 from northbridge.reference.ops import ReferenceGatedActivation, ReferenceNorm, ReferenceRotary
@@ -281,6 +281,17 @@ class SwappedGateAndUp(ReferenceMoE):
 class RenormalizesWeights(ReferenceMoE):
     def run(self, x, ids, weights):
         return super().run(x, ids, weights / weights.sum(1, keepdim=True))
+
+
+@planted("every-expert", WRONG)
+class CollectsExpertsBackwards(ReferenceMoE):
+    loads_by_expert = repacks = True
+
+    def load(self, *matrices):
+        self.loaded = [matrices, *getattr(self, "loaded", [])]
+        if len(self.loaded) == self.spec.experts:
+            columns = zip(*self.__dict__.pop("loaded"), strict=True)
+            super().load(*(PackedWeight.stack([m.expert(0) for m in column]) for column in columns))
 
 
 @planted("empty-experts", NAN)

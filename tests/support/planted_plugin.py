@@ -45,6 +45,12 @@ class HidesADeadPeer(HostGloo):
             return tensor
 
 
+@planted("peer-never-comes", "did not wait for its peer")
+class CannotOpen(HostGloo):
+    def __init__(self, spec, meeting, device):
+        raise OSError("its library is missing")
+
+
 class ZeroPointsOffByOne(GPTQ):
     def read(self, *arguments):
         weight = super().read(*arguments)
