@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from northbridge.backend import PackedWeight
 from northbridge.errors import Refusal
 from northbridge.planning.splits import split, split_heads
 from northbridge.reference.linear import ReferenceLinear, ReferenceMoE
@@ -47,6 +48,16 @@ def test_every_query_head_is_on_one_rank_with_its_kv_head():
                     assert q and local == [head // group for head in q]
 
 
+class ExpertByExpert(ReferenceMoE):
+    loads_by_expert = True
+
+    def load(self, *stacks):
+        assert all(len(stack.data) == 1 for stack in stacks)
+        self.given = [*getattr(self, "given", []), [stack.expert(0) for stack in stacks]]
+        if len(self.given) == self.spec.experts:
+            super().load(*map(PackedWeight.stack, zip(*vars(self).pop("given"), strict=True)))
+
+
 def aligned_kernels(multiple):
     """They insist on their alignment, except in attention's widths, which the core cannot pad."""
     linear = toy_cards.kernel(
@@ -56,7 +67,7 @@ def aligned_kernels(multiple):
         aligned_to=multiple,
     )
     moe = toy_cards.kernel(
-        ReferenceMoE,
+        ExpertByExpert if multiple > 32 else ReferenceMoE,
         "aligned",
         lambda spec: ["unaligned"] * bool(spec.width % multiple),
         aligned_to=multiple,
@@ -112,3 +123,10 @@ def test_a_plan_runs_right_or_is_refused(tmp_path, seed):
         assert all(name == "aligned" for kind, _, name in ranks.plan.specs() if kind == "moe")
     with pytest.raises(Refusal, match=f"{heads} query heads"):
         plan_for(folder, registry, **flags | {"tensor_parallel_size": heads + 1})
+
+
+def test_a_layer_whose_experts_are_quantized_differently_is_refused(tiny, tmp_path):
+    ignore = ["lm_head", r"re:.*\.gate$", r"re:.*1\.block_sparse_moe\.experts\.3\.w2"]
+    write_compressed(tiny("mixtral"), tmp_path / "mixed", "W8A8", ignore=ignore)
+    with pytest.raises(Refusal, match=r"experts\.3\.w2 is dense"):
+        plan_for(tmp_path / "mixed")

@@ -44,6 +44,7 @@ class Choice(Generic[SpecT]):
     capturable: bool
     repacks: bool
     gives_rows: bool
+    loads_by_expert: bool
 
 
 @dataclass(frozen=True, kw_only=True)

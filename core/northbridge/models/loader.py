@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from northbridge.backend import PackedWeight
-from northbridge.checkpoint.weights import Weights
-from northbridge.models.blueprint import Choice, Floats, LinearPart, Matrix, NormPart
+from northbridge.checkpoint.weights import RandomWeights, Weights
+from northbridge.models.blueprint import Choice, ExpertsPart, Floats, LinearPart, Matrix, NormPart
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -33,6 +33,7 @@ class Loader:
         self, weights: Weights, device: torch.device, kernel: Callable[[Choice], Any]
     ) -> None:
         self.weights = weights
+        self.real = not isinstance(weights, RandomWeights)
         self.device = device
         self.kernel = kernel
         self.prefix = ""
@@ -50,21 +51,40 @@ class Loader:
 
     def matrix(self, part: Matrix, rows: int, columns: int) -> PackedWeight:
         """Padded to this size."""
-        name = self.prefix + part.name
-        where = part.shape, part.rows, part.columns
-        if part.experts:
-            names = name if part.stacked else [name.format(i) for i in range(part.experts)]
-            return self.weights.experts(names, part.experts, *where, pad_to=(rows, columns))
-        weight = self.weights.matrix(name, *where, role=part.role, transposed=part.transposed)
+        where = self.prefix + part.name, part.shape, part.rows, part.columns
+        weight = self.weights.matrix(*where, role=part.role, transposed=part.transposed)
         return weight.pad(rows, columns)
+
+    def experts(self, part: ExpertsPart) -> Any:
+        """The kernel, loaded."""
+        spec, kernel = part.choice.spec, self.kernel(part.choice)
+        wide, narrow = (spec.width, spec.hidden_size), (spec.hidden_size, spec.width)
+        step = 1 if part.choice.loads_by_expert else spec.experts
+        stacks: list[PackedWeight] = []
+        for first in range(0, spec.experts, step):
+            # Random experts are all alike, so they are drawn once.
+            if self.real or not stacks:
+                stacks = [
+                    self._stack(matrix, size, range(first, first + step))
+                    for matrix, size in ((part.gate, wide), (part.up, wide), (part.down, narrow))
+                ]
+            kernel.load(*stacks)
+        self.holders.append(kernel)
+        return kernel
+
+    def _stack(self, part: Matrix, size: tuple[int, int], only: range) -> PackedWeight:
+        name = self.prefix + part.name
+        names = name if part.stacked else [name.format(i) for i in range(part.experts)]
+        where = part.experts, part.shape, part.rows, part.columns
+        return self.weights.experts(names, *where, pad_to=size, only=only).to(self.device)
 
     def bias(self, part: Matrix, rows: int) -> Tensor:
         bias = self.weights.tensor(f"{self.prefix}{part.name}.bias", part.shape[:1], part.rows)
         return torch.nn.functional.pad(bias, (0, rows - len(part.rows)))
 
-    def loaded(self, choice: Choice, *weights: PackedWeight | Tensor | None) -> Any:
+    def loaded(self, choice: Choice, weight: PackedWeight, bias: Tensor | None) -> Any:
         kernel = self.kernel(choice)
-        kernel.load(*(None if weight is None else weight.to(self.device) for weight in weights))
+        kernel.load(weight.to(self.device), None if bias is None else bias.to(self.device))
         self.holders.append(kernel)
         return kernel
 

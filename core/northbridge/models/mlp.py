@@ -27,8 +27,7 @@ class Mlp:
 
 class Experts:
     def __init__(self, part: ExpertsPart, loader: Loader) -> None:
-        spec = part.choice.spec
-        self.top_k = spec.top_k
+        self.top_k = part.choice.spec.top_k
         self.renormalize = part.renormalize
         self.router_norm = loader.optional_norm(part.router_norm)
         self.router = loader.linear(part.router)
@@ -36,12 +35,7 @@ class Experts:
         if part.expert_scale:
             self.expert_scale = loader.keep(loader.floats(part.expert_scale))
         self.norm = loader.optional_norm(part.norm)
-        self.run = loader.loaded(
-            part.choice,
-            loader.matrix(part.gate, spec.width, spec.hidden_size),
-            loader.matrix(part.up, spec.width, spec.hidden_size),
-            loader.matrix(part.down, spec.hidden_size, spec.width),
-        ).run
+        self.run = loader.experts(part).run
 
     def __call__(self, x: Tensor) -> Tensor:
         scores = self.router(self.router_norm(x) if self.router_norm else x)

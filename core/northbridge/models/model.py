@@ -31,7 +31,6 @@ class Model:
         communicator: Communicator | None,
         *,
         context: int,
-        real_weights: bool,
     ) -> None:
         self.device = loader.device
         self.residual_scale = blueprint.residual_scale
@@ -41,7 +40,7 @@ class Model:
 
         self.head = self.embedding = None
         if blueprint.head:
-            self.head = Head(blueprint.head, loader, communicator, compare_copy=real_weights)
+            self.head = Head(blueprint.head, loader, communicator)
         if blueprint.embedding:
             in_head = self.head.look_up if self.head else None
             self.embedding = Embedding(blueprint.embedding, blueprint, loader, all_reduce, in_head)

@@ -55,14 +55,7 @@ class Embedding:
 
 
 class Head:
-    def __init__(
-        self,
-        part: HeadPart,
-        loader: Loader,
-        communicator: Communicator | None,
-        *,
-        compare_copy: bool,
-    ) -> None:
+    def __init__(self, part: HeadPart, loader: Loader, communicator: Communicator | None) -> None:
         self.part = part
         self.communicator = communicator
         self.norm = loader.norm(part.norm)
@@ -76,7 +69,7 @@ class Head:
             return
         (matrix,), choice = part.linear.matrices, part.linear.choice
         self.width = len(matrix.rows)
-        if compare_copy and part.stored_copy and _differs(matrix, part.stored_copy, loader):
+        if loader.real and part.stored_copy and _differs(matrix, part.stored_copy, loader):
             self.untied = True
             own = replace(matrix, name=part.stored_copy, role="head")
             self.linear = loader.linear(replace(part.linear, matrices=(own,)))

@@ -49,14 +49,13 @@ def build_model(
     if rehearsal:
         kinds = tuple(replace(kind, indices=kind.indices[:1]) for kind in blueprint.layers)
         blueprint = replace(blueprint, layers=kinds)
-    real = not rehearsal and plan.config.load_format != "dummy"
     weights: Weights
-    if real:
+    if not rehearsal and plan.config.load_format != "dummy":
         weights = WeightReader(plan.source, plan.scheme, plan.dtype)
     else:
         weights = RandomWeights(plan.scheme, plan.dtype, device)
     loader = Loader(weights, device, kernel)
-    return Model(blueprint, loader, communicator, context=plan.max_model_len, real_weights=real)
+    return Model(blueprint, loader, communicator, context=plan.max_model_len)
 
 
 class _Watched:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from northbridge.backend import Encoding
+from northbridge.checkpoint.scheme import Located
 from northbridge.errors import NorthbridgeError
 from northbridge.models.blueprint import Floats, Matrix, parts
 from northbridge.planning.plan import Plan
@@ -29,6 +31,8 @@ def take_inventory(plan: Plan) -> tuple[list[Problem], list[str]]:
             located = scheme.check_matrix(
                 name, part.shape, role=part.role, stacked=part.stacked, transposed=part.transposed
             )
+            if part.experts and scheme.format:
+                _check_like_the_first(name, located, part)
             read.update(full for short, full in located.names.items() if short != "bias")
         except NorthbridgeError as error:
             errors[error.cause] = error
@@ -49,6 +53,15 @@ def take_inventory(plan: Plan) -> tuple[list[Problem], list[str]]:
         return [], []
     others = f" or {len(unread) - 1} more of its tensors" if unread[1:] else ""
     return [], [f"By config.json, the model has no use for the checkpoint's {unread[0]}{others}."]
+
+
+def _check_like_the_first(name: str, located: Located, first: Matrix) -> None:
+    encoding = located.storage.encoding if located.storage else Encoding()
+    if encoding != first.encoding:
+        raise NorthbridgeError(
+            f"{name} is {encoding}, and its layer's first expert is {first.encoding}.",
+            "Use a checkpoint in which a layer's experts are all quantized alike.",
+        )
 
 
 def _wanted(plan: Plan) -> Iterator[tuple[str, Matrix | Floats]]:

@@ -206,4 +206,5 @@ def _describe(kernel: Any, spec: Spec, hardware: Hardware, tokens: int) -> Choic
         capturable=kernel.capturable,
         repacks=getattr(kernel, "repacks", False),
         gives_rows=getattr(kernel, "gives_rows", False),
+        loads_by_expert=getattr(kernel, "loads_by_expert", False),
     )

@@ -101,7 +101,7 @@ def _kinds_of_change(
         "given": [{name: None} for name in given if getattr(config, name)],
         "dtype": [{"dtype": dtype} for dtype in ("bfloat16", "float16")],
         "cache": [{"kv_cache_dtype": cache} for cache in caches],
-        "weights": [{"quantization": kind, **replaced} for kind in ("fp8", "int4")] * quantizable,
+        "weights": [{"quantization": kind, **replaced} for kind in ("fp8", "int4") if quantizable],
         "ranks": [
             *({"tensor_parallel_size": n} for n in counts if across < n <= _MOST_RANKS // stages),
             *({"pipeline_parallel_size": n} for n in counts if stages < n <= _MOST_RANKS // across),
