@@ -1,6 +1,7 @@
 """Every format dequantizes to its own library's values, whole and in any slice."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -87,8 +88,11 @@ def test_what_kernels_are_asked_for(written, format, encoding, rounding):
 def test_experts_are_stacked_and_padded_with_zeros(written):
     folder, twin = written("gptq-act-order")
     names = [f"model.layers.1.mlp.experts.{index}.down_proj" for index in range(3)]
-    stack = open_reader(folder).experts(names, 3, (64, 64), None, range(24, 64), pad_to=(64, 48))
+    read = partial(open_reader(folder).experts, names, 3, (64, 64), None, range(24, 64))
+    stack = read(pad_to=(64, 48))
     values = load_file(twin / "model.safetensors")
     for index, name in enumerate(names):
         expected = torch.nn.functional.pad(values[f"{name}.weight"][:, 24:], (0, 8))
         assert stack.expert(index).dequantize().equal(expected)
+        alone = read(pad_to=(64, 48), only=range(index, index + 1))
+        assert alone.expert(0).dequantize().equal(expected)

@@ -52,23 +52,31 @@ def _int4(values: Tensor, encoding: Encoding) -> PackedWeight:
     lowers the squared error but brings a model's predictions no closer.
     """
     rows, columns = values.shape
-    groups = torch.nn.functional.pad(values, (0, -columns % _INT4_GROUP))
-    groups = groups.reshape(rows, -1, _INT4_GROUP)
-    lowest, highest = groups.amin(dim=2, keepdim=True), groups.amax(dim=2, keepdim=True)
+    groups = torch.nn.functional.pad(values, (0, -columns % _INT4_GROUP)).reshape(-1, _INT4_GROUP)
+    # With a group in each column, every operation runs along long rows.
+    unit = groups.T.clone(memory_format=torch.contiguous_format)
+    lowest, highest = unit.amin(dim=0), unit.amax(dim=0)
     largest = torch.where(highest > -lowest, highest, lowest)
-    unit = groups * _reciprocal(largest)
-    importance = unit.abs()
+    importance = unit.mul_(_reciprocal(largest)).abs()
+    codes, weighted = torch.empty_like(unit), torch.empty_like(unit)
     best_fit, best_scale = torch.zeros_like(largest), torch.zeros_like(largest)
     for target in _INT4_TARGETS:
-        codes = (unit * target).round_().clamp_(-8, 7)
-        weighted = codes * importance
-        overlap = (weighted * unit).sum(dim=2, keepdim=True)
-        scale = overlap / codes.mul_(weighted).sum(dim=2, keepdim=True).clamp_(min=1)
+        torch.mul(unit, target, out=codes).round_().clamp_(-8, 7)
+        torch.mul(codes, importance, out=weighted)
+        energy = _add_rows(codes.mul_(weighted)).clamp_(min=1)
+        overlap = _add_rows(weighted.mul_(unit))
+        scale = overlap / energy
         fit = overlap * scale
         best_scale = torch.where(fit > best_fit, scale, best_scale)
         best_fit = torch.maximum(fit, best_fit)
     scales = (best_scale * largest).half()
-    codes = (groups * _reciprocal(scales.float())).round_().clamp_(-8, 7).add_(8)
-    return PackedWeight(
-        encoding, columns, pack_nibbles(codes.flatten(1)[:, :columns]), scales[..., 0]
-    )
+    codes = (groups * _reciprocal(scales.float())[:, None]).round_().clamp_(-8, 7).add_(8)
+    data = pack_nibbles(codes.view(rows, -1)[:, :columns])
+    return PackedWeight(encoding, columns, data, scales.view(rows, -1))
+
+
+def _add_rows(matrix: Tensor) -> Tensor:
+    """In place, and in one order whatever the width, which torch's sum does not promise."""
+    while (half := len(matrix) // 2) > 0:
+        matrix = matrix[:half].add_(matrix[half:])
+    return matrix[0]

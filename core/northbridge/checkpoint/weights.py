@@ -78,8 +78,12 @@ class Weights(ABC):
         columns: range | None = None,
         *,
         pad_to: tuple[int, int] | None = None,
+        only: range | None = None,
     ) -> PackedWeight:
-        """The same slice of every expert, stacked: from one stacked module, or from one each."""
+        """The same slice of every expert, or of `only` some, stacked.
+
+        `names` is one module that stacks them all, or a module for each.
+        """
 
         def read(index: int) -> PackedWeight:
             if isinstance(names, str):
@@ -88,17 +92,14 @@ class Weights(ABC):
                 weight = self.matrix(names[index], shape, rows, columns)
             return weight.pad(*pad_to) if pad_to else weight
 
-        first = read(0)
-        stack = first.map(lambda tensor: tensor.new_empty((count, *tensor.shape)))
-        for index in range(count):
-            weight = read(index) if index else first
-            if weight.encoding != first.encoding:
-                raise NorthbridgeError(
-                    f"{names[index]} is {weight.encoding}, and {names[0]} is {first.encoding}.",
-                    "Use a checkpoint in which a layer's experts are all quantized alike.",
-                )
-            for field, tensor in weight.tensors.items():
-                stack.tensors[field][index] = tensor
+        only = _or_all(only, count)
+        first = read(only[0])
+        if len(only) == 1:
+            return first.map(lambda tensor: tensor.contiguous()[None])
+        stack = first.map(lambda tensor: tensor.new_empty((len(only), *tensor.shape)))
+        for place, index in enumerate(only):
+            for field, tensor in (read(index) if place else first).tensors.items():
+                stack.tensors[field][place] = tensor
         return stack
 
 
@@ -273,14 +274,12 @@ class RandomWeights(Weights):
         columns: range | None = None,
         *,
         pad_to: tuple[int, int] | None = None,
+        only: range | None = None,
     ) -> PackedWeight:
         """Copies of one expert, since copying is many times quicker than drawing."""
-        if isinstance(names, str):
-            weight = self.matrix(names, shape, rows, columns, expert=(0, count))
-        else:
-            weight = self.matrix(names[0], shape, rows, columns)
-        weight = weight.pad(*pad_to) if pad_to else weight
-        return weight.map(lambda tensor: tensor.expand(count, *tensor.shape).contiguous())
+        one = super().experts(names, count, shape, rows, columns, pad_to=pad_to, only=range(1))
+        copies = len(_or_all(only, count))
+        return one.map(lambda tensor: tensor.expand(copies, *tensor.shape[1:]).contiguous())
 
 
 def _seed(key: str) -> None:
