@@ -139,6 +139,19 @@ def test_a_bad_grammar_is_refused_before_anything_runs(engine, structure):
     assert caught.value.field == "structured_outputs" and len(str(caught.value)) < 500
 
 
+def test_a_grammar_that_proves_too_complex_later_is_the_requests_fault(engine):
+    schema = {"type": "object", "properties": {f"p{i}": {"const": i} for i in range(5000)}}
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(json=schema), seed=0)
+
+    async def read(stream):
+        return [delta async for delta in stream]
+
+    stream = engine.start(engine.prepare([[5]], params))
+    with pytest.raises(RequestError, match="could not be held to its grammar"):
+        asyncio.run(read(stream))
+    assert outputs(engine, choice=["yes"]) == ["yes"] * 8
+
+
 def test_compiling_stalls_no_other_request(engine, monkeypatch):
     release, compile = threading.Event(), GrammarCompiler.compile
 

@@ -3,8 +3,9 @@
 from northbridge.engine.detokenizer import Detokenizer
 from northbridge.engine.sequence import Sequence
 from northbridge.engine.stats import Stats
-from northbridge.engine.stream import Delta, Stream, TokenScore
+from northbridge.engine.stream import Delta, EngineError, Stream, TokenScore
 from northbridge.engine.tokenizer import Tokenizer
+from northbridge.errors import RequestError
 
 
 class Choice:
@@ -39,7 +40,7 @@ class Choice:
             shown = rules.params.include_stop_str_in_output
         elif rules.grammar:
             if problem := sequence.constraint.advance(token):
-                delta.finish_reason, delta.stop_reason = "error", problem
+                delta.fail(RequestError(problem, "structured_outputs"))
             elif sequence.constraint.complete:
                 delta.finish_reason = "stop"
         if not delta.finish_reason and sequence.known == sequence.max_length:
@@ -48,14 +49,16 @@ class Choice:
         if text := self._text:
             if shown:
                 delta.text = text.add(token, len(sequence.output) > rules.params.min_tokens)
-            if text.stop_string:
+            if text.stop_string and not delta.error:
                 delta.finish_reason, delta.stop_reason = "stop", text.stop_string
             elif delta.finish_reason:
                 delta.text += text.flush()
         return delta
 
     def fail(self, problem: str) -> Delta:
-        return Delta(self._index, "", [], None, None, self.sequence.cached_tokens, "error", problem)
+        return Delta(self._index, "", [], cached_tokens=self.sequence.cached_tokens).fail(
+            EngineError(problem)
+        )
 
     def record_token(self, stats: Stats, now: float) -> None:
         if self._first_token_at:

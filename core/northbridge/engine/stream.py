@@ -44,6 +44,11 @@ class Delta:
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     """The stop string or stop token id that was met; with "error", what went wrong."""
+    error: NorthbridgeError | None = None
+
+    def fail(self, error: NorthbridgeError) -> Self:
+        self.finish_reason, self.stop_reason, self.error = "error", str(error), error
+        return self
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
@@ -51,13 +56,15 @@ class Delta:
         if self.logprobs is not None and later.logprobs:
             self.logprobs += later.logprobs
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+        self.error = later.error
 
 
 class Stream:
     """The deltas of some prompts' choices, for one reader, who closes it or leaves a `with`.
 
     Unread deltas of a choice merge into one, so the engine never waits for a slow reader and
-    holds no more for it than the answer itself. Iterating raises EngineError if a choice fails.
+    holds no more for it than the answer itself. If a choice fails, iterating raises EngineError,
+    or RequestError if its grammar is at fault.
     """
 
     def __init__(self, choices: int, abort: Callable[["Stream"], None]) -> None:
@@ -118,15 +125,14 @@ class Stream:
                 waiter = self._waiter = asyncio.get_running_loop().create_future()
             await waiter
         delta = self._taken.popleft()
-        if delta.finish_reason != "error":
+        if delta.error is None:
             return delta
-        error = str(delta.stop_reason)
         if not delta.token_ids:
             self.close()
-            raise EngineError(error)
+            raise delta.error
         # What came before the failure is read first.
-        self._taken.appendleft(Delta(delta.index, "", [], finish_reason="error", stop_reason=error))
-        delta.finish_reason = delta.stop_reason = None
+        self._taken.appendleft(Delta(delta.index, "", []).fail(delta.error))
+        delta.finish_reason = delta.stop_reason = delta.error = None
         return delta
 
 
