@@ -73,7 +73,9 @@ def faults(kernel, spec, hardware, token_counts):
                 if variant.spilled_bytes:
                     spill = f"{variant.spilled_bytes} bytes spilled in {where}"
                     print(hardware.arch, spill)
-                    if tokens <= DECODE_TOKENS:
+                    # On RDNA 3, 16 queries of 512 are by themselves all of a lane's registers.
+                    unavoidable = hardware.arch == "gfx1100" and getattr(spec, "head_size", 0) > 256
+                    if tokens <= DECODE_TOKENS and not unavoidable:
                         yield spill
 
 

@@ -23,5 +23,7 @@ class RocmTuning(Tuning):
         return AttentionTiles(64 if spec.head_size <= 256 else 16, 32, warps=4, stages=1)
 
     def decode(self, spec: AttentionSpec, hardware: Hardware) -> AttentionTiles:
+        if spec.head_size > 128 and "wave32" in hardware.features:
+            return AttentionTiles(16, 16, warps=16, stages=1)
         keys = 64 if spec.head_size <= 128 else 32
         return AttentionTiles(16, keys, _waves(256, hardware), stages=1)
