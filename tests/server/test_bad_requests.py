@@ -119,6 +119,11 @@ def test_a_short_400_names_the_field(server, path, change, field):
         pytest.param(b"[" * 100_000, 400, "nested", id="deep"),
         pytest.param(b'{"seed": ' + b"9" * 10_000 + b"}", 400, "digits", id="long number"),
         pytest.param(b"[" + b"0," * limits.JSON_VALUES, 413, "commas", id="many values"),
+        pytest.param(b"[" + b"{}," * limits.JSON_CONTAINERS + b"{}]", 413, "objects", id="objects"),
+        pytest.param(b"[" + b"[]," * limits.JSON_CONTAINERS + b"0]", 413, "lists", id="lists"),
+        pytest.param(
+            json.dumps(dict.fromkeys(range(limits.JSON_KEYS + 1))), 413, "keys", id="keys"
+        ),
     ],
 )
 def test_bodies_that_are_not_requests(server, body, status, words):

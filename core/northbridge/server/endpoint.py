@@ -79,7 +79,7 @@ class Exchange(Response):
                     answer.cancel()
                     departure.cancel()
         except Exception as error:
-            response = error_response(http_error(error), self._error_shape)
+            response = self._refusal(error)
         finally:
             self._service.load -= 1
         if response:
@@ -89,17 +89,28 @@ class Exchange(Response):
         """None once it has streamed the answer itself."""
 
         def prepare() -> Generation | Response:
-            prepared = self._prepare(self._service, parse_body(body))
+            try:
+                prepared = self._prepare(self._service, parse_body(body))
+            except Exception as error:
+                return self._refusal(error)
             return prepared if isinstance(prepared, Generation) else json_response(prepared)
 
         prepared = await self._intake.work(prepare, large=len(body) > limits.SMALL_BODY_BYTES)
         if isinstance(prepared, Response):
             return prepared
-        with await submit(prepared) as stream:
-            if not prepared.streaming:
-                return await whole_answer(prepared, stream, self._intake)
-            await stream_answer(prepared, stream, self._intake, send)
-            return None
+        try:
+            with await submit(prepared) as stream:
+                if not prepared.streaming:
+                    return await whole_answer(prepared, stream, self._intake)
+                await stream_answer(prepared, stream, self._intake, send)
+        except Exception as error:
+            return self._refusal(prepared.blame(error))
+        return None
+
+    def _refusal(self, error: Exception) -> Response:
+        """Made where the error is caught. One that crosses a future is part of a cycle, which
+        would keep the whole body until the next full collection."""
+        return error_response(http_error(error), self._error_shape)
 
 
 async def _departure(receive: Receive) -> None:

@@ -108,6 +108,12 @@ class Generation(ABC):
         if choice == 0:  # The others find in the cache what the first one computed.
             self._cached[prompt] = max(self._cached[prompt], delta.cached_tokens)
 
+    def blame(self, error: Exception) -> Exception:
+        """The engine's error, with this protocol's name for the field at fault."""
+        if isinstance(error, RequestError) and error.field and error.field in self.fields:
+            return RequestError(error.cause, self.fields[error.field])
+        return error
+
     @abstractmethod
     def whole(self, choices: Sequence[Delta]) -> dict[str, Any]:
         """The reply, from one merged delta for each choice."""
@@ -143,16 +149,12 @@ class Generation(ABC):
 
 async def submit(generation: Generation) -> Stream:
     service = generation.service
-    try:
-        return await service.engine.submit(
-            generation.prompts,
-            generation.params,
-            max_waiting=service.config.max_num_queued_reqs,
-            cache_salt=generation.cache_salt,
-        )
-    except RequestError as error:
-        field = generation.fields.get(error.field or "", error.field)
-        raise RequestError(error.cause, field) from None
+    return await service.engine.submit(
+        generation.prompts,
+        generation.params,
+        max_waiting=service.config.max_num_queued_reqs,
+        cache_salt=generation.cache_salt,
+    )
 
 
 async def whole_answer(generation: Generation, stream: Stream, intake: Intake) -> Response:
@@ -199,7 +201,7 @@ async def stream_answer(generation: Generation, stream: Stream, intake: Intake, 
             await write(text)
         closing = generation.closing_events()
     except Exception as error:
-        closing = generation.error_events(http_error(error))
+        closing = generation.error_events(http_error(generation.blame(error)))
     await write(closing, more=False)
 
 

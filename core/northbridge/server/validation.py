@@ -1,5 +1,6 @@
 """From a body's bytes to a request model, or to one short error that names the field."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -52,8 +53,18 @@ def parse_body(body: bytes | bytearray) -> dict[str, Any]:
 
 def parse_json(text: str, path: Path, depth: int) -> Any:
     """Strict JSON: finite numbers, whole characters, and at most `depth` levels."""
+    objects = keys = 0
+
+    def count(members: dict[str, Any]) -> dict[str, Any]:
+        """Being called for each object also lets other threads run."""
+        nonlocal objects, keys
+        objects, keys = objects + 1, keys + len(members)
+        if objects > limits.JSON_CONTAINERS or keys > limits.JSON_KEYS:
+            raise _too_many()
+        return members
+
     try:
-        data = json.loads(text)
+        data = json.loads(text, object_hook=count)
     except json.JSONDecodeError as error:
         raise _error(path, f"is not valid JSON: {error}") from None
     except RecursionError:
@@ -65,6 +76,8 @@ def parse_json(text: str, path: Path, depth: int) -> Any:
 
 
 def check_json(data: Any, path: Path, depth: int) -> None:
+    containers = itertools.count(1)
+
     def check(value: Any, at: Path, levels: int) -> None:
         if isinstance(value, str):
             if not value.isascii() and not _encodes(value):
@@ -75,6 +88,8 @@ def check_json(data: Any, path: Path, depth: int) -> None:
         elif isinstance(value, dict | list):
             if not levels:
                 raise _error(path or at[:1], f"is nested more than {depth} levels deep")
+            if next(containers) > limits.JSON_CONTAINERS:
+                raise _too_many()
             items: Iterable[tuple[Any, Any]] = enumerate(value)
             if isinstance(value, dict):
                 check("".join(value), at, levels)
@@ -123,6 +138,11 @@ def _encodes(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
+
+
+def _too_many() -> HttpError:
+    most = f"{limits.JSON_CONTAINERS} objects and lists, or {limits.JSON_KEYS} keys"
+    return HttpError(413, f"The body has over {most}.")
 
 
 def _error(path: Path, fault: str) -> RequestError:

@@ -1,0 +1,22 @@
+from pathlib import Path
+
+from northbridge.server import limits
+from northbridge.server.parsing.output import REASONING_FORMATS
+from northbridge.server.parsing.tool_formats import TOOL_FORMATS
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def test_every_limit_is_stated():
+    page = (DOCS / "limits.md").read_text()
+    for name, value in vars(limits).items():
+        if name.isupper():
+            stated = f"{value // 1024} KiB" if name.endswith("BYTES") else f" {value:,}"
+            assert stated in page, name
+
+
+def test_every_route_and_parser_is_in_the_reference(server):
+    page = (DOCS / "api.md").read_text()
+    paths = server.http.get("/openapi.json").json()["paths"]
+    for name in (*paths, *TOOL_FORMATS, *REASONING_FORMATS):
+        assert name.replace("{model}", "{id}") + "`" in page
