@@ -29,7 +29,13 @@ def run(model, tensor, pipeline):
 
 @pytest.mark.parametrize(
     ("model", "tensor", "pipeline"),
-    [(SMOL, 2, 1), (SMOL, 3, 1), (SMOL, 4, 1), (SMOL, 2, 2), (GRANITE, 3, 1)],
+    [
+        (SMOL, 2, 1),
+        (SMOL, 3, 1),
+        (SMOL, 4, 1),
+        (SMOL, 2, 2),
+        pytest.param(GRANITE, 3, 1, marks=pytest.mark.vendors),
+    ],
 )
 def test_ranks_agree_with_one(model, tensor, pipeline):
     pairs = zip(run(model, tensor, pipeline), run(model, 1, 1), strict=True)

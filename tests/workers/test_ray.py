@@ -20,6 +20,14 @@ ROOT = Path(__file__).parents[2]
 CLIENT = [sys.executable, "-m", "tests.support.ray_client"]
 
 
+def ask_without_the_token(family, environment):
+    (server,) = [process for process in family if process.name() == "gcs_server"]
+    port = next(each.laddr.port for each in server.net_connections() if each.status == "LISTEN")
+    ask = f"import ray; ray._raylet.GcsClient('127.0.0.1:{port}').internal_kv_keys(b'')"
+    options = {"env": environment, "capture_output": True, "text": True, "timeout": 120}
+    return subprocess.run([sys.executable, "-c", ask], **options).stderr
+
+
 def test_a_private_instance_serves_recovers_and_dies_with_the_front(llama):
     environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
     options = {"cwd": ROOT, "env": environment, "stdout": subprocess.PIPE, "text": True}
@@ -29,6 +37,7 @@ def test_a_private_instance_serves_recovers_and_dies_with_the_front(llama):
             family = psutil.Process(front.pid).children(recursive=True)
             assert not [p for p in family if any("dashboard.py" in word for word in p.cmdline())]
             assert listening_addresses([psutil.Process(front.pid), *family]) == {"127.0.0.1"}
+            assert "Authentication" in ask_without_the_token(family, environment)
             mapped = {each.path for process in family for each in process.memory_maps()}
         finally:
             front.kill()

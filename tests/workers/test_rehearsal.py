@@ -55,7 +55,7 @@ def test_links_that_crash_or_miscount_are_replaced_in_fresh_processes(llama, cap
     ):
         assert llm.engine.plan.communicator == "other-provider"
         assert_like_transformers(llm, llama)
-    crash, wrong, said_by_all = warnings(caplog)
+    said_by_all, crash, wrong = warnings(caplog)
     assert "Rank 1 " in crash
     assert "SIGSEGV in the communicator 'crashing-link'" in crash
     assert "'forgetful-link': all_reduce gave a wrong result" in wrong
@@ -77,15 +77,20 @@ def test_a_pinned_kernel_is_not_replaced(llama, no_download):
     assert "Without --ops-backend crashing" in raised.value.remedy
 
 
-def test_a_bug_in_the_model_is_reported_once_before_the_download(llama, no_download, capfd):
-    with planting("model-bug"), pytest.raises(NorthbridgeError) as raised:
+def test_a_bug_in_the_model_is_reported_once_before_the_download(llama, no_download, capfd, caplog):
+    """It shows inside a kernel that is given a tuple, and a fast one is tried first."""
+    with (
+        planting("model-bug slow-compiler", PLANTED_SECONDS=0),
+        pytest.raises(NorthbridgeError) as raised,
+    ):
         start(llama, device="planted", tensor_parallel_size=2)
     report = str(raised.value)
     assert report.startswith("Rehearsal failed.")
     assert report.count("Rank ") == 1
     assert "'tuple'" in report
     assert "northbridge/models/" in report
-    assert len(report.splitlines()) <= 6
+    assert len(report.splitlines()) <= 7
+    assert not warnings(caplog)
     assert "Traceback" not in capfd.readouterr().err
 
 

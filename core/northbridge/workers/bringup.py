@@ -80,6 +80,8 @@ class Bringup:
                     break
                 except Fault as fault:
                     other = self._plan_without(fault, "Restarting")
+                    _report_replaced(fault, "Restarting")
+                    logger.info("The communicator is now %r.", other.communicator)
                     capture = self.plan.capture and other.capture
                     self.plan = replace(self.plan, communicator=other.communicator, capture=capture)
             self._load(group)
@@ -149,17 +151,32 @@ class Bringup:
             group.call("connect", plan, seats, store, deadline=self._rehearsing)
 
     def _rehearse(self, group: WorkerGroup) -> tuple[WorkerGroup, list[Measurement]]:
-        while True:
-            try:
-                self._connect(group)
-                group.call("rehearse", self.plan, deadline=self._rehearsal_deadline)
-                # Ranks may share memory, so all let go of theirs before any measures.
-                group.call("release", deadline=self._rehearsing)
-                return group, group.call("measure", deadline=self._rehearsing)
-            except Fault as fault:
-                self.plan = self._plan_without(fault, "Rehearsal")
-                logger.info("%s", summarize(self.plan))
+        overcome: list[Fault] = []
+        try:
+            while True:
+                try:
+                    measurements = self._rehearse_once(group)
+                    break
+                except Fault as fault:
+                    if fault.part and fault.part[1] == "reference":
+                        # Then the faster kernels that failed in its place were not to blame.
+                        overcome = [f for f in overcome if f.part and f.part[0] != fault.part[0]]
+                    self.plan = self._plan_without(fault, "Rehearsal")
+                    overcome.append(fault)
                 group = self._launch(self._environment())
+        finally:
+            for earlier in overcome:
+                _report_replaced(earlier, "Rehearsal")
+        if overcome:
+            logger.info("%s", summarize(self.plan))
+        return group, measurements
+
+    def _rehearse_once(self, group: WorkerGroup) -> list[Measurement]:
+        self._connect(group)
+        group.call("rehearse", self.plan, deadline=self._rehearsal_deadline)
+        # Ranks may share memory, so all let go of theirs before any measures.
+        group.call("release", deadline=self._rehearsing)
+        return group.call("measure", deadline=self._rehearsing)
 
     def _rehearsal_deadline(self) -> Deadline:
         running = self._group.running if self._group else []
@@ -172,7 +189,7 @@ class Bringup:
         part = fault.part
         if part is None or part in self._excluded or self._closed:
             raise WorkerFailure(report, fault.remedy) from None
-        interface, name = part
+        name = part[1]
         if name == "reference":
             hint = "That is the last resort, so the fault is likely in the model's code."
             raise WorkerFailure(report, fault.remedy or hint) from None
@@ -188,9 +205,7 @@ class Bringup:
         except Refusal as refusal:
             reasons = "; ".join(refusal.problems)
             raise WorkerFailure(report, f"Nothing can take its place: {reasons}") from None
-        successor = f" with {plan.communicator!r}" if interface == "communicator" else ""
-        advice = f" {fault.remedy}" if fault.remedy else ""
-        logger.warning("%s\nGoing on without %s%s.%s", report, describe(part), successor, advice)
+        logger.info("Trying again without %s.", describe(part))
         return plan
 
     def _settle(self, measurements: list[Measurement]) -> Plan:
@@ -206,6 +221,10 @@ class Bringup:
         self.held = group.call("load", self.plan, deadline=self._rehearsing)
         deadline = self._compiling if self._compiles else self._rehearsing
         group.call("warm_up", self.plan, deadline=deadline)
+
+
+def _report_replaced(fault: Fault, phase: str) -> None:
+    logger.warning("%s", f"{phase} failed. {fault}\nIt was replaced. {fault.remedy}".strip())
 
 
 def _launcher_for(config: EngineConfig, registry: Registry) -> Launcher:

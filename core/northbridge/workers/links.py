@@ -16,6 +16,8 @@ from northbridge.workers.launcher import LOOPBACK, Seat
 from northbridge.workers.watch import Watch, WatchedCommunicator
 
 _MARGIN_SECONDS = 30.0
+_LONGEST_SECONDS = 2e6
+"""Libraries count milliseconds in 32 bits."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,8 @@ def open_links(
 ) -> Links:
     config, ours = plan.config, plan.ranks[rank]
     # The front's deadlines must pass first, since only it can tell who is holding up whom.
-    opening = config.rehearsal_timeout + _MARGIN_SECONDS
-    calling = max(config.step_timeout, config.compile_timeout) + opening
+    opening = min(config.rehearsal_timeout + _MARGIN_SECONDS, _LONGEST_SECONDS)
+    calling = min(max(config.step_timeout, config.compile_timeout) + opening, _LONGEST_SECONDS)
 
     def open_group(name: str, members: list[int]) -> Communicator | None:
         if len(members) == 1:

@@ -90,7 +90,8 @@ def _describe(error: Exception) -> Raised:
     if isinstance(error, NorthbridgeError):
         return Raised(error.cause, error.remedy)
     lines = [line for line in str(error).splitlines() if line.strip()]
-    innermost = traceback.extract_tb(error.__traceback__)[:-4:-1]
+    frames = traceback.extract_tb(error.__traceback__)
+    innermost = [frame for frame in reversed(frames) if frame.name != "watched"][:4]
     return Raised(
         f"{type(error).__name__}: {' '.join(lines[:2])[:400]}",
         frames=tuple(f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in innermost),

@@ -41,7 +41,7 @@ class Supervisor:
         if now - self._checked > _CHECK_SECONDS:
             self._checked = now
             group.check()
-        return self._restart_failure or (group.fault and str(group.fault))
+        return self._restart_failure or (str(group.fault) if group.fault else None)
 
     def submit(self, batch: Batch) -> None:
         self._group.send(batch, self._deadline)
