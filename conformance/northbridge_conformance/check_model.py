@@ -109,11 +109,11 @@ def _write_model(
     transformers.utils.logging.disable_progress_bar()
     config = transformers.AutoConfig.for_model(family, **fields)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    stored = {}
+    stored: dict[str, torch.Tensor] = {}
     for name, tensor in model.state_dict().items():
         values = bench.normal(*tensor.shape)
         if stored_as and name.endswith("proj.weight"):
-            parts, values = SAMPLES[stored_as].write(*tensor.shape, bench.generator)
+            parts, values = SAMPLES[stored_as].write(len(tensor), tensor.shape[1], bench.generator)
             stored |= {name.replace("weight", n): part.contiguous() for n, part in parts.items()}
         else:
             values = 1 + values / 5 if tensor.dim() == 1 else values / tensor.shape[-1] ** 0.5

@@ -57,7 +57,7 @@ def check_moe(
     }
     if routing == "far":
         layouts = kernel_class.weight_layout(spec).values()
-        bench.need_memory([layout.bytes for layout in layouts], copies=2 * kernel_class.repacks)
+        bench.need_memory([layout.bytes for layout in layouts], copies=int(kernel_class.repacks))
     used = _used_experts(bench, spec, routing)
     experts = {
         expert: [random_weight(*shape, spec.dtype, bench.generator) for shape in shapes.values()]

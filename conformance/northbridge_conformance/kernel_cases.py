@@ -216,7 +216,7 @@ def _linear(make: CaseMaker) -> Iterator[Case]:
     yield case("wide", "dense", inputs=64, outputs=make.size(9001, 515))
     for index in range(_MIXTURES):
         sizes = {n: 8 * make.random.randint(1, make.size(90, 20)) for n in ("inputs", "outputs")}
-        yield case(f"mixture-{index}", make.random.choice(list(ENCODINGS)), **sizes)
+        yield case(f"mixture-{index}", make.random.choice(list(ENCODINGS)), None, **sizes)
 
 
 def _moe(make: CaseMaker) -> Iterator[Case]:
@@ -237,7 +237,7 @@ def _moe(make: CaseMaker) -> Iterator[Case]:
         }
         aligned = [{"hidden_size": n, "width": n} for n in (128, 256)]
         silu = [] if "activation" in fields else [{"activation": "silu"}]
-        plainer = [[] if "width" in fields else aligned, silu]
+        plainer: list[Any] = [[] if "width" in fields else aligned, silu]
         return make.case("moe", label, MoESpec(**merged | fields), plainer, **options or {})
 
     for name in ENCODINGS:

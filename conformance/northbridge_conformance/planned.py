@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from northbridge.backend import AttentionSpec, LinearSpec
 from northbridge.config import EngineConfig
 from northbridge.config.options import flag
 from northbridge.planning.planner import make_plan
@@ -28,13 +29,13 @@ def planned_cases(target: Target, config: EngineConfig) -> Iterator[Case]:
     counts: Counter[str] = Counter()
     for interface, spec, kernel in plan.specs():
         options: dict[str, Any] = {"gap": 16, "thorough": not small}
-        if interface == "attention":
+        if isinstance(spec, AttentionSpec):
             history = 40 if small else (spec.window or 200) + 100
             options |= {"history": history, "prefill": 9 if small else 70}
         else:
             options["tokens"] = (2,) if small else (1, 17, min(130, plan.max_num_batched_tokens))
         large = interface == "moe" or (
-            interface == "linear" and spec.inputs * spec.outputs > _LARGE_ELEMENTS
+            isinstance(spec, LinearSpec) and spec.inputs * spec.outputs > _LARGE_ELEMENTS
         )
         counts[interface] += 1
         label = f"planned-{counts[interface]}"

@@ -52,7 +52,8 @@ class StandInDevice(Device):
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Records torch ops and launches. Anything that would involve the host raises."""
         card.forbid_during_capture("a second capture")
-        card.recording = recording = []
+        recording: list[Callable[[], object]] = []
+        card.recording = recording
         try:
             step()
         finally:
