@@ -137,6 +137,7 @@ def test_a_tied_model_may_store_a_head_too(tiny, tmp_path, factor, stages):
         ("llama", {"num_key_value_heads": 4}, "num_key_value_heads"),
         ("llama", {"hidden_size": "wide"}, "hidden_size"),
         ("llama", {"vocab_size": ABSENT}, "vocab_size"),
+        ("llama", {"max_position_embeddings": 10**22}, "max_position_embeddings"),
         ("mistral", {"attention_bias": True}, "attention_bias"),
         ("qwen3", {"layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
         ("gemma3", {"use_bidirectional_attention": True}, "bidirectional"),

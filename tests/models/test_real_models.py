@@ -12,7 +12,7 @@ TEXT = "The bridge over the river was built in 1887, and it still carries the ra
 @pytest.mark.parametrize(
     "name", ["openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"]
 )
-def test_a_real_model_matches_transformers(name, record_property):
+def test_a_real_model_matches_transformers(name):
     tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT).input_ids
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():
@@ -20,5 +20,4 @@ def test_a_real_model_matches_transformers(name, record_property):
     del model
     plan = plan_for(name, dtype="float32", max_model_len=64)
     error = float((Ranks(plan).logprobs(tokens, decodes=2) - expected).abs().max())
-    record_property("error", error)
     assert error < 0.002 and not [notice for notice in plan.notices if "config.json" in notice]

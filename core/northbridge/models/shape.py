@@ -22,6 +22,8 @@ _ACTIVATIONS: Mapping[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 _LAYER_TYPES = ("full_attention", "sliding_attention")
+_MOST_LAYERS = 4096
+_LARGEST_SIZE = 2**31 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +115,7 @@ def _read(raw: Fields, family: ModelFamily, problems: list[str]) -> ModelShape:
         layers=layers,
         max_positions=max(
             _size(config, "max_position_embeddings"),
-            min(layer.rope.reach if layer.rope else 0 for layer in layers),
+            min(_LARGEST_SIZE, *(layer.rope.reach if layer.rope else 0 for layer in layers)),
         ),
         tied=bool(config["tie_word_embeddings"]),
         embedding_scale=_factor(config, "embedding_multiplier") or 1.0,
@@ -214,6 +216,8 @@ def _size(config: Fields, name: str, default: int | None = None) -> int:
         value = int(value)
     if type(value) is not int or value < 1:
         raise NorthbridgeError(f"{name} must be a positive whole number, not {value!r}")
+    if value > (_MOST_LAYERS if name == "num_hidden_layers" else _LARGEST_SIZE):
+        raise NorthbridgeError(f"{name} is too large at {value}")
     return value
 
 
