@@ -65,6 +65,22 @@ def test_consecutive_kernels_replay_as_one_call_on_a_few_buffers(monkeypatch):
     assert len(addresses) <= 3
 
 
+def test_captures_share_the_memory_of_large_torch_results():
+    x, out, addresses = torch.zeros(40, 4096), torch.zeros(40, 4096), set()
+
+    def step(rows):
+        scaled = x[:rows] * 2
+        addresses.add(scaled.data_ptr())
+        out[:rows].copy_(scaled.tanh() + scaled)
+
+    replays = {rows: DEVICE.capture(lambda n=rows: step(n)) for rows in range(33, 41)}
+    assert len(addresses) <= 3
+    for rows, replay in replays.items():
+        want = x.normal_()[:rows] * 2
+        replay()
+        assert out[:rows].equal(want.tanh() + want)
+
+
 @pytest.mark.parametrize("read", [lambda x: x.sum().item(), lambda x: x[x > 0], torch.nonzero])
 def test_a_step_that_depends_on_its_data_is_refused(read):
     with pytest.raises(RuntimeError, match="depends on the data"):

@@ -149,7 +149,8 @@ def test_experts(encoding):
         reference.load(
             *(replace(w, data=w.data.float()) if w.scales is None else w for w in weights)
         )
-        ours.load(*weights)
+        for expert in range(experts):
+            ours.load(*(PackedWeight.stack([w.expert(expert)]) for w in weights))
         for tokens in (1, 7, 400):
             x = noise(dtype, tokens, hidden)
             shares, ids = torch.rand(tokens, experts).topk(spec.top_k)

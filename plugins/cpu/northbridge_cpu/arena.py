@@ -4,7 +4,6 @@ Decoding reads every weight once a step, and with small pages it waits on addres
 """
 
 import contextlib
-import ctypes
 import mmap
 import weakref
 
@@ -38,12 +37,3 @@ def zeroed_bytes(count: int) -> Tensor:
         _current = weakref.ref(region)
     offset, region.taken = region.taken, round_up(region.taken + count, 64)
     return torch.frombuffer(region, dtype=torch.uint8, count=count, offset=offset)
-
-
-def discard(tensor: Tensor) -> None:
-    """Gives the pages inside a contiguous tensor back to the system, and loses its contents."""
-    start = round_up(tensor.data_ptr(), mmap.PAGESIZE)
-    length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if length > 0:
-        madvise = ctypes.CDLL(None).madvise
-        madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

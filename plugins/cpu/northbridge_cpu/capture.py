@@ -18,6 +18,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from northbridge_cpu import native
 
+# Between two kernels all of torch's code is cold, so each call saved is tens of microseconds.
+_COPIES = frozenset({"to", "_to_copy", "clone", "contiguous"})
+_WITH_OUT = frozenset({"topk", "softmax", "_softmax", "index_select", "add", "mul", "cos", "sin"})
+
+
+# A torch op's result above this size, such as scaled logits, is not kept once for each capture.
+_LARGE = 64 << 10
+
 
 class _Blocks:
     """The memory of kernels' results, shared by all captures since replays never overlap.
@@ -109,10 +117,15 @@ class _Tape(TorchDispatchMode):
                 if outputs and not _blocks.holds(outputs[0]):
                     self.kept.append(outputs[0])
                 return result
+            if isinstance(result, Tensor) and result.nbytes > _LARGE and result.is_contiguous():
+                result = _blocks.lend(result.shape, result.dtype).copy_(result)
+                outputs = [result]
         self.flush()
         args, kwargs = tree_map_only(Tensor, _blocks.alias, (args, kwargs))
-        again = functools.partial(op, *args, **kwargs)
-        self.entries.append(again if op._schema.is_mutable else _into(outputs, again))
+        if op._schema.is_mutable:
+            self.entries.append(functools.partial(op, *args, **kwargs))
+        else:
+            self.entries.append(_refill(list(map(_blocks.alias, outputs)), op, args, kwargs))
         return result
 
 
@@ -123,16 +136,22 @@ def _depends_on_data(op: Any, args: Any) -> bool:
     return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 
-def _into(outputs: list[Tensor], compute: Callable[[], Any]) -> Callable[[], None]:
-    targets = [output.detach() for output in outputs]
+def _refill(targets: list[Tensor], op: Any, args: Any, kwargs: Any) -> Callable[[], object]:
+    """The quickest call that computes the op into `targets`."""
+    name = op.overloadpacket.__name__
+    if name in _COPIES and args[0].shape == targets[0].shape:
+        return functools.partial(targets[0].copy_, args[0])
+    if name in _WITH_OUT:
+        out = tuple(targets) if targets[1:] else targets[0]
+        return functools.partial(getattr(torch, name), *args, **kwargs, out=out)
 
-    def refill() -> None:
-        results = compute()
+    def compute_and_copy() -> None:
+        results = op(*args, **kwargs)
         results = (results,) if isinstance(results, Tensor) else results
         for target, result in zip(targets, results, strict=True):
             target.copy_(result)
 
-    return refill
+    return compute_and_copy
 
 
 def capture(step: Callable[[], None]) -> Callable[[], None]:

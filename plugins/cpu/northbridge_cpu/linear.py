@@ -46,7 +46,8 @@ class CpuLinear(Compiled, LinearKernel):
 
     def load(self, weight: PackedWeight, bias: Tensor | None) -> None:
         matrix = self._format(self.spec)
-        self.tensors, self.bias = matrix.pack(weight), bias
+        self.tensors, self.bias = matrix.allocate(), bias
+        matrix.pack(weight, self.tensors)
         self._matrix = matrix.words(self.tensors, self.spec.input_rounding == "int8")
         self._fixed = (NUMBERS[self.spec.dtype], native.address(bias), *self._matrix)
 
@@ -67,6 +68,7 @@ class CpuLinear(Compiled, LinearKernel):
 class CpuMoE(Compiled, MoEKernel):
     features = DTYPES | panels.FEATURES | ACTIVATIONS
     repacks = True
+    loads_by_expert = True
     aligned_to = panels.PANEL
 
     @staticmethod
@@ -94,15 +96,23 @@ class CpuMoE(Compiled, MoEKernel):
         by_thread = tokens * panels.PANEL * 4 + max(map(_thread_bytes, matrices))
         return inputs + hidden + 32 * spec.experts + hardware.compute_units * by_thread
 
-    def load(self, gate: PackedWeight, up: PackedWeight, down: PackedWeight) -> None:
-        spec, weights = self.spec, {"gate": gate, "up": up, "down": down}
-        self.tensors: dict[str, Tensor] = {}
+    def __init__(self, spec: MoESpec, hardware: Hardware, device: torch.device) -> None:
+        super().__init__(spec, hardware, device)
+        self.tensors: dict[str, dict[str, Tensor]] = {}
+        self._loaded = 0
         words = [NUMBERS[spec.dtype], native.ACTIVATIONS[spec.activation], spec.experts, spec.top_k]
         for role, matrix in self._formats(spec).items():
-            packed = matrix.pack(weights[role])
-            self.tensors |= {f"{role}.{name}": tensor for name, tensor in packed.items()}
-            words += matrix.words(packed, spec.input_rounding == "int8")
+            self.tensors[role] = matrix.allocate(spec.experts)
+            words += matrix.words(self.tensors[role], spec.input_rounding == "int8")
         self._fixed = tuple(words)
+
+    def load(self, gate: PackedWeight, up: PackedWeight, down: PackedWeight) -> None:
+        weights = {"gate": gate, "up": up, "down": down}
+        for expert in range(len(gate.data)):
+            for role, matrix in self._formats(self.spec).items():
+                place = {name: stack[self._loaded] for name, stack in self.tensors[role].items()}
+                matrix.pack(weights[role].expert(expert), place)
+            self._loaded += 1
 
     def run(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         out = native.empty(x.shape, x.dtype)

@@ -5,12 +5,13 @@ has them, and ends with its elements [step along the columns][row]. A step is on
 32-bit word for the types that processors multiply a word at a time. Elements stay packed.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from northbridge.backend import DType, Encoding, PackedWeight, TensorLayout
+from northbridge.backend import DType, Encoding, PackedWeight, TensorLayout, torch_dtype
 from northbridge_cpu import arena
 from northbridge_cpu.base import round_up
 from northbridge_cpu.native import NUMBERS, address
@@ -47,26 +48,23 @@ class PanelFormat:
         """The most that the kernels' copy of this many inputs takes."""
         return tokens * round_up(self.columns, 128) * 4
 
-    def pack(self, weight: PackedWeight) -> dict[str, Tensor]:
-        """The tensors of `layout`, with the experts' dimension in front if `weight` has one."""
-        experts = weight.data.shape[:-2]
-        layout = self.layout()["panels"]
-        panels = arena.zeroed_bytes(experts.numel() * layout.bytes).view(*experts, *layout.shape)
-        if experts:
-            for expert in range(experts[0]):
-                self._fill(panels[expert], weight.expert(expert))
-                if getattr(weight, "disposable", False):
-                    arena.discard(weight.data[expert])
-        else:
-            self._fill(panels, weight)
-        if not self._indexed:
-            return {"panels": panels}
-        index = torch.zeros((*experts, round_up(self.columns, BLOCK)), dtype=torch.int32)
+    def allocate(self, *experts: int) -> dict[str, Tensor]:
+        """The tensors of `layout`, stacked if given a number of experts."""
+        return {
+            name: arena.zeroed_bytes(math.prod(experts) * layout.bytes)
+            .view(torch_dtype(layout.dtype))
+            .view(*experts, *layout.shape)
+            for name, layout in self.layout().items()
+        }
+
+    def pack(self, weight: PackedWeight, tensors: dict[str, Tensor]) -> None:
+        """Fills one matrix's freshly allocated tensors."""
+        self._fill(tensors["panels"], weight)
         if weight.group_index is not None:
-            index[..., : self.columns] = weight.group_index
-        else:
-            index[..., : self.columns] = torch.arange(self.columns) // self.encoding.group_size
-        return {"panels": panels, "group_index": index}
+            tensors["group_index"][: self.columns] = weight.group_index
+        elif self._indexed:
+            groups = torch.arange(self.columns) // self.encoding.group_size
+            tensors["group_index"][: self.columns] = groups
 
     def words(self, tensors: dict[str, Tensor], may_round_inputs: bool) -> tuple[int, ...]:
         """The fields of csrc/calls.h's Matrix."""
@@ -109,9 +107,10 @@ class PanelFormat:
 
         step_type = _STEP_TYPES.get(self._element, torch.int32)
         data = weight.data.flatten().view(torch.uint8).view(self.rows, -1)
-        if data.shape[1] % step_type.itemsize or data.storage_offset() % step_type.itemsize:
+        if data.shape[1] % step_type.itemsize:
             data = torch.nn.functional.pad(data, (0, self._row_element_bytes - data.shape[1]))
-            data = data.clone() if data.storage_offset() else data
+        elif data.storage_offset() % step_type.itemsize:
+            data = data.clone()
         elements = panels[:, -PANEL * self._row_element_bytes :]
         _interleave(data.view(step_type), elements.view(step_type))
         if self._element == "int8":

@@ -35,7 +35,7 @@ INLINE void round_block(const Floats* values, Number element, RoundedBlock& bloc
     }
     // An input that is not finite makes the sum NaN, and must not come out as a plausible number.
     const float sum = lane_sum(total);
-    block.scale = sum == sum ? highest / 127 : sum;
+    block.scale = sum == sum ? highest * (1.f / 127) : sum;
     block.offset = sum == sum ? int32_t(sum) * (element == Number::i4 ? -8 : -128) : 0;
     if (element != Number::i4) return;
     // A word's low nibbles are its even columns and its high nibbles the odd ones.

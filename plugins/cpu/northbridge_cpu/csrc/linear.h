@@ -24,6 +24,9 @@ void linear(const LinearCall& call) {
         const Int first = call.tokens * block / blocks;
         const Int tokens = call.tokens * (block + 1) / blocks - first;
         const Byte* bytes = weight.panels + panel * weight.panel_bytes;
+        Array out = Array(call.out, call.dtype) + first * rows;
+        for (Int token = 0; token < tokens; token++)
+            __builtin_prefetch((out + (token * rows + panel * PANEL)).data, 1, 2);
         alignas(64) float sums[TOKEN_BLOCK * PANEL];
         multiply_panel(weight, bytes, bytes + weight.panel_bytes, inputs, first, tokens, sums);
 
@@ -31,7 +34,6 @@ void linear(const LinearCall& call) {
         if (call.bias)
             for (int v = 0; v < VECTORS; v++)
                 bias[v] = Array(call.bias, call.dtype).get(panel * PANEL + v * LANES, rows);
-        Array out = Array(call.out, call.dtype) + first * rows;
         for (Int token = 0; token < tokens; token++, out = out + rows)
     UNROLL for (int v = 0; v < VECTORS; v++)
                 out.set(panel * PANEL + v * LANES, rows,

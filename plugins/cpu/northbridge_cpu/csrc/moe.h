@@ -126,8 +126,9 @@ void moe(const MoECall& call) {
                 const float share =
                     call.expert_weights[choice / top_k * call.weights_stride + choice % top_k];
                 float* sum = totals + choice / top_k * PANEL;
-    UNROLL for (int j = 0; j < PANEL; j += LANES)
-                    store(sum + j, load<Floats>(sum + j) + load<Floats>(sums + i * PANEL + j) * share);
+                const float* term = sums + i * PANEL;
+                UNROLL for (int j = 0; j < PANEL; j += LANES)
+                    store(sum + j, load<Floats>(sum + j) + load<Floats>(term + j) * share);
             }
         }
         const Int size = call.down.rows;

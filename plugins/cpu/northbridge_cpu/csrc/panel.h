@@ -22,8 +22,7 @@ bool has_plain_scales(const Matrix& matrix) {
 
 Form form_for(const Matrix& matrix, Number dtype, Int tokens) {
     const bool integers = matrix.element == Number::i8 || matrix.element == Number::i4;
-    if (matrix.may_round_inputs && integers && bits_of(matrix.element) <= WIDEST_DOT_CODE &&
-        has_plain_scales(matrix))
+    if (matrix.may_round_inputs && integers && WIDEST_DOT_CODE && has_plain_scales(matrix))
         return Form::rounded;
     const bool repays = matrix.element == Number::bf16 || tokens > DECODING_TOKENS;
     return MULTIPLIES_PAIRS && dtype == Number::bf16 && repays ? Form::pairs : Form::floats;
@@ -98,7 +97,9 @@ struct GroupCursor {
 // Column j of the eight at `codes`, for the outputs of vector v, before scaling.
 template <Number ELEMENT>
 INLINE Floats element_at(const Byte* codes, int j, int v) {
-    auto words = [&](int step) INLINED { return load<Words>(codes + (step * PANEL + v * LANES) * 4); };
+    auto words = [&](int step) INLINED {
+        return load<Words>(codes + (step * PANEL + v * LANES) * 4);
+    };
     if constexpr (ELEMENT == Number::bf16)
         return Floats(j % 2 ? words(j / 2) & 0xFFFF0000 : words(j / 2) << 16);
     else if constexpr (ELEMENT == Number::i8)
@@ -114,7 +115,7 @@ INLINE Floats element_at(const Byte* codes, int j, int v) {
 // Fetches to make for every eight columns: enough for their codes and their share of the scales.
 constexpr int fetches_for(Number element) { return bits_of(element) / 2 + (bits_of(element) < 16); }
 
-// Calls use(k, j, v, weights of column k + j, weights of the next) for k = 0, 8, ... and even j.
+// Calls use(k, v, values, scale) for k = 0, 8, ...: vector v of column k + j is values[j] * scale.
 template <Number ELEMENT, bool INDEXED, class Use>
 INLINE void decode_columns(const Panel panel, Int first, Int columns, Lookahead ahead,
                            const Use& use) {
@@ -125,79 +126,96 @@ INLINE void decode_columns(const Panel panel, Int first, Int columns, Lookahead 
     for (Int k = 0; k < columns; k += 8, codes += EIGHT_COLUMNS, cursor.advance(8)) {
         ahead.fetch<fetches_for(ELEMENT)>();
         UNROLL for (int v = 0; v < VECTORS; v++) {
-            auto weights = [&](int j) INLINED {
-                Floats value = element_at<ELEMENT>(codes, j, v);
-                const Int group = INDEXED ? panel.group_index[first + k + j] : cursor.group;
-                if constexpr (INTEGERS)
-                    value -= load<Floats>(panel.zeros + group * panel.zero_stride + v * LANES);
-                if constexpr (bits_of(ELEMENT) < 16)
-                    value *= load<Floats>(panel.scales + group * PANEL + v * LANES);
-                return value;
+            auto scale_of = [&](Int group) INLINED {
+                return load<Floats>(panel.scales + group * PANEL + v * LANES);
             };
-            Floats eight[8];
-            UNROLL for (int j = 0; j < 8; j++) eight[j] = weights(j);
-            UNROLL for (int j = 0; j < 8; j += 2) use(k, j, v, eight[j], eight[j + 1]);
+            Floats values[8];
+            UNROLL for (int j = 0; j < 8; j++) {
+                const Int group = INDEXED ? panel.group_index[first + k + j] : cursor.group;
+                values[j] = element_at<ELEMENT>(codes, j, v);
+                if constexpr (INTEGERS)
+                    values[j] -= load<Floats>(panel.zeros + group * panel.zero_stride + v * LANES);
+                if constexpr (INDEXED) values[j] *= scale_of(group);
+            }
+            constexpr bool SCALED = INDEXED || bits_of(ELEMENT) == 16;
+            use(k, v, values, SCALED ? splat(1) : scale_of(cursor.group));
         }
     }
 }
 
 template <Number ELEMENT, bool INDEXED, int TOKENS>
-OUTLINED void decoding_tile(const Panel& panel, Int first, Int columns,
-                                             const float* x, float* out, Lookahead ahead) {
-    Sums<TOKENS> sums(out, first > 0);
-    decode_columns<ELEMENT, INDEXED>(
-        panel, first, columns, ahead, [&](Int k, int j, int v, Floats a, Floats b) INLINED {
-            UNROLL for (int t = 0; t < TOKENS; t++) {
-                sums.at[j % sums.copies][t][v] += a * x[t * CHUNK + k + j];
-                sums.at[(j + 1) % sums.copies][t][v] += b * x[t * CHUNK + k + j + 1];
-            }
-        });
+OUTLINED void decoding_tile(const Panel& panel, Int first, Int columns, const float* x, float* out,
+                            Lookahead ahead) {
+    Sums<TOKENS, 1> sums(out, first > 0);
+    auto add = [&](Int k, int v, const Floats* values, Floats scale) INLINED {
+        UNROLL for (int t = 0; t < TOKENS; t++) {
+            const float* inputs = x + t * CHUNK + k;
+            Floats even = values[0] * inputs[0], odd = values[1] * inputs[1];
+            UNROLL for (int j = 2; j < 8; j += 2)
+                even += values[j] * inputs[j], odd += values[j + 1] * inputs[j + 1];
+            sums.at[0][t][v] += (even + odd) * scale;
+        }
+    };
+    decode_columns<ELEMENT, INDEXED>(panel, first, columns, ahead, add);
     sums.write(out);
 }
 
 template <Number ELEMENT, bool INDEXED, bool PAIRS>
-OUTLINED void decode_chunk(const Panel& panel, Int first, Int columns,
-                                            uint32_t* out) {
-    decode_columns<ELEMENT, INDEXED>(
-        panel, first, columns, {panel.codes, 0}, [&](Int k, int j, int v, Floats a, Floats b) INLINED {
-            if constexpr (PAIRS) return store(out + (k + j) / 2 * PANEL + v * LANES, make_pairs(a, b));
-            store(out + (k + j) * PANEL + v * LANES, a);
-            store(out + (k + j + 1) * PANEL + v * LANES, b);
-        });
+OUTLINED void decode_chunk(const Panel& panel, Int first, Int columns, uint32_t* out) {
+    auto write = [&](Int k, int v, const Floats* values, Floats scale) INLINED {
+        uint32_t* to = out + (PAIRS ? k / 2 : k) * PANEL + v * LANES;
+        UNROLL for (int j = 0; j < 8; j += 2) {
+            const Floats a = values[j] * scale, b = values[j + 1] * scale;
+            if constexpr (PAIRS) store(to + j / 2 * PANEL, make_pairs(a, b));
+            else store(to + j * PANEL, a), store(to + (j + 1) * PANEL, b);
+        }
+    };
+    decode_columns<ELEMENT, INDEXED>(panel, first, columns, {panel.codes, 0}, write);
 }
 
 template <int BITS, int TOKENS>
 OUTLINED void rounded_tile(const Panel& panel, Int first, Int columns,
                                             const uint32_t* x, float* out, Lookahead ahead) {
+    constexpr int FETCHES = fetches_for(BITS == 8 ? Number::i8 : Number::i4);
     Sums<TOKENS, 1> sums(out, first > 0);
     const Byte* codes = panel.codes + first * PANEL * BITS / 8;
     const Array all_scales = panel.stored_scales;
     GroupCursor cursor(panel, first);
     for (Int k = 0; k < columns; k += BLOCK, x += sizeof(RoundedBlock) / 4, cursor.advance(BLOCK)) {
         auto block = [&](int t) INLINED { return (const RoundedBlock*)(x + t * CHUNK); };
-        auto offset = [&](int t) INLINED { return Ints(splat_word(&block(t)->offset)); };
-        Ints dots[TOKENS][VECTORS];
-        UNROLL for (int t = 0; t < TOKENS; t++)
-            UNROLL for (int v = 0; v < VECTORS; v++) dots[t][v] = start_dots(offset(t));
-        UNROLL for (int step = 0; step < BLOCK / 4; step++) {
-            if (step % 2 == 0) ahead.fetch<fetches_for(BITS == 8 ? Number::i8 : Number::i4)>();
-            Words weights[VECTORS];
-            UNROLL for (int v = 0; v < VECTORS; v++) {
-                weights[v] = load<Words>(codes + (step * BITS / 8 * PANEL + v * LANES) * 4);
-                if constexpr (BITS == 4) weights[v] = weights[v] >> (step % 2 * 4) & 0x0F0F0F0F;
-            }
-            UNROLL for (int t = 0; t < TOKENS; t++) {
-                Words input = splat_word(block(t)->values + step * 4);
-                UNROLL for (int v = 0; v < VECTORS; v++)
-                    dots[t][v] = in_register(dot_bytes(dots[t][v], weights[v], input));
-            }
-        }
-        UNROLL for (int v = 0; v < VECTORS; v++) {
-            Floats scales = all_scales.get(cursor.group * PANEL + v * LANES);
+        // Codes too wide for the dot product take two passes, over their high and low halves.
+        constexpr int WIDTH = least(BITS, WIDEST_DOT_CODE);
+        auto pass = [&](int shift) INLINED {
+            auto offset = [&](int t) INLINED {
+                return shift ? Ints{} : Ints(splat_word(&block(t)->offset));
+            };
+            Ints dots[TOKENS][VECTORS];
             UNROLL for (int t = 0; t < TOKENS; t++)
-                sums.at[0][t][v] +=
-                    to_floats(finish_dots(dots[t][v], offset(t))) * (scales * block(t)->scale);
-        }
+                UNROLL for (int v = 0; v < VECTORS; v++) dots[t][v] = start_dots(offset(t));
+            UNROLL for (int step = 0; step < BLOCK / 4; step++) {
+                if (!shift && step % 2 == 0) ahead.fetch<FETCHES>();
+                Words weights[VECTORS];
+                UNROLL for (int v = 0; v < VECTORS; v++) {
+                    weights[v] = load<Words>(codes + (step * BITS / 8 * PANEL + v * LANES) * 4);
+                    weights[v] >>= BITS == 4 ? step % 2 * 4 : shift;
+                    if constexpr (WIDTH == 4) weights[v] &= 0x0F0F0F0F;
+                }
+                UNROLL for (int t = 0; t < TOKENS; t++) {
+                    Words input = splat_word(block(t)->values + step * 4);
+                    UNROLL for (int v = 0; v < VECTORS; v++)
+                        dots[t][v] = in_register(dot_bytes(dots[t][v], weights[v], input));
+                }
+            }
+            UNROLL for (int v = 0; v < VECTORS; v++) {
+                Floats scales = all_scales.get(cursor.group * PANEL + v * LANES);
+                scales *= float(1 << shift);
+                UNROLL for (int t = 0; t < TOKENS; t++)
+                    sums.at[0][t][v] +=
+                        to_floats(finish_dots(dots[t][v], offset(t))) * (scales * block(t)->scale);
+            }
+        };
+        pass(0);
+        if constexpr (WIDTH < BITS) pass(4);
         codes += BLOCK * PANEL * BITS / 8;
     }
     sums.write(out);
@@ -254,8 +272,7 @@ struct ChunkProduct {
         using N = Number;
         auto stored = reinterpret_cast<const uint32_t*>(panel.codes);
         if (form == Form::rounded) {
-            if constexpr (WIDEST_DOT_CODE >= 8) if (element == N::i8) rounded<8>();
-            if constexpr (WIDEST_DOT_CODE >= 4) if (element == N::i4) rounded<4>();
+            if constexpr (WIDEST_DOT_CODE > 0) element == N::i8 ? rounded<8>() : rounded<4>();
         } else if (element == N::f32) {
             plain<false>(stored + first * PANEL);
         } else if (element == N::bf16) {
@@ -280,7 +297,8 @@ void multiply_panel(const Matrix& matrix, const Byte* bytes, const Byte* followi
     const Int bytes_per_block = ceil_div(matrix.panel_bytes, columns / BLOCK);
     // The first of several tiles reads a whole chunk, so all of it must have come by then.
     const Int chunk_bytes = step / BLOCK * bytes_per_block;
-    Int fetched = panel.codes - bytes + LOOKAHEAD_BYTES + (tokens > DECODING_TOKENS ? chunk_bytes : 0);
+    Int fetched = panel.codes - bytes + LOOKAHEAD_BYTES;
+    if (tokens > DECODING_TOKENS) fetched = least(fetched + chunk_bytes, matrix.panel_bytes);
     for (Int chunk = 0, first = 0; first < columns; chunk++, first += step) {
         const Int width = least(step, columns - first), share = width / BLOCK * bytes_per_block;
         const bool beyond = fetched + share / 2 > matrix.panel_bytes;

@@ -2,6 +2,8 @@
 // So a busy machine costs the cores that it takes away, and no more.
 #include "pool.h"
 
+#include <sys/mman.h>
+
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -11,7 +13,7 @@
 
 namespace {
 
-constexpr Int MAX_THREADS = 512;
+constexpr Int MAX_THREADS = 512, HUGE_PAGE = 2 << 20;
 // Long enough to bridge the Python between two kernels, short enough to leave an idle core idle.
 constexpr Int SPIN_MICROSECONDS = 300;
 
@@ -116,10 +118,16 @@ void* scratch_bytes(Scratch use, Int bytes) {
     thread_local Buffer buffers[Int(Scratch::count)];
     Buffer& buffer = buffers[Int(use)];
     if (bytes > buffer.bytes) {
+        // Room to spare costs nothing until it is touched, and saves faulting it all in again.
+        const Int alignment = bytes >= HUGE_PAGE ? HUGE_PAGE : 64;
+        const Int room = round_up(bytes + bytes / 2, alignment);
         std::free(buffer.data);
-        buffer.data = std::aligned_alloc(64, round_up(bytes, 64));
-        buffer.bytes = buffer.data ? bytes : 0;
+        buffer.data = std::aligned_alloc(alignment, room);
+        buffer.bytes = buffer.data ? room : 0;
         if (!buffer.data) fail("out of memory for %lld bytes of workspace", (long long)bytes);
+#if defined(MADV_HUGEPAGE)
+        if (alignment == HUGE_PAGE) madvise(buffer.data, room, MADV_HUGEPAGE);
+#endif
     }
     return buffer.data;
 }

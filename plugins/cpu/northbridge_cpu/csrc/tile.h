@@ -86,7 +86,7 @@ OUTLINED void tile(const uint32_t* panel, const uint32_t* x, Int step_stride,
         }
         panel += PANEL, x += step_stride;
     };
-    for (const uint32_t* end = panel + steps * PANEL; panel < end;) {
+    for (; steps > 0; steps -= sums.copies) {
         step(sums.at[0]);
         if constexpr (sums.copies > 1) step(sums.at[1]);
         if constexpr (sums.copies > 2) step(sums.at[2]), step(sums.at[3]);
