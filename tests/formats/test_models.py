@@ -8,7 +8,7 @@ from northbridge.errors import Refusal
 from tests.support.checkpoints import open_reader
 from tests.support.direct import Ranks, assert_holds_what_was_planned, plan_for
 from tests.support.formats import WRITERS
-from tests.support.quantized import IGNORE, copy_with, write_compressed
+from tests.support.quantized import copy_with
 from tests.support.tiny import random_tokens, reference_logprobs, tiny_model
 
 TOKENS = random_tokens(24)
@@ -73,11 +73,3 @@ def test_a_missing_expert_is_refused_by_the_plan(written, tmp_path):
     del tensors["model.layers.1.experts.5.up_proj.weight_global_scale"]
     with pytest.raises(Refusal, match=r"experts\.5\.up_proj\.weight_global_scale"):
         plan_for(copy_with(folder, tmp_path, tensors))
-
-
-def test_experts_that_differ_in_format_are_refused_by_the_plan(tmp_path):
-    original = tiny_model("qwen3_moe", tmp_path / "original")
-    odd = "model.layers.1.mlp.experts.4.up_proj"
-    write_compressed(original, tmp_path / "odd", "W8A8", ignore=[*IGNORE, odd])
-    with pytest.raises(Refusal, match=f"{odd} is dense"):
-        plan_for(tmp_path / "odd")

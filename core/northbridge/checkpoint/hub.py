@@ -12,7 +12,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, file_download, utils
 
-from northbridge.errors import NorthbridgeError
+from northbridge.errors import NorthbridgeError, Refusal
 
 logger = logging.getLogger(__name__)
 
@@ -78,11 +78,12 @@ class HubCommit:
         existing = next(p for p in (self._storage, *self._storage.parents) if p.exists())
         free = shutil.disk_usage(existing).free
         if needed > free:
-            raise NorthbridgeError(
+            problem = (
                 f"{self.repository} needs {needed / 2**30:.2f} GiB more disk in {self.cache_dir}, "
-                f"which has {free / 2**30:.2f} GiB free.",
-                "Free some space, or pass --download-dir with a folder on a larger disk.",
+                f"which has {free / 2**30:.2f} GiB free. "
+                "Free some space, or pass --download-dir with a folder on a larger disk."
             )
+            raise Refusal([problem])
         return wanted
 
     def download(self, names: Sequence[str]) -> None:
@@ -206,10 +207,8 @@ def _explained(repository: str, revision: str) -> Iterator[None]:
         raise
     except errors.GatedRepoError:
         token = "your token has no access to it" if utils.get_token() else "no token is set"
-        raise NorthbridgeError(
-            f"{repository} is a gated model, and {token}.",
-            f"Accept its terms at {constants.ENDPOINT}/{repository}, then set HF_TOKEN.",
-        ) from None
+        remedy = f"Accept its terms at {constants.ENDPOINT}/{repository}, then set HF_TOKEN."
+        raise Refusal([f"{repository} is a gated model, and {token}. {remedy}"]) from None
     except errors.RevisionNotFoundError:
         raise NorthbridgeError(
             f"{repository} has no revision {revision!r}.",

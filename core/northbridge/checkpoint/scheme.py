@@ -24,7 +24,6 @@ _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _NOT_THE_WEIGHT = re.compile(r"bias|(input|output|[qkv])_(global_)?(scale|zero_point|bias)")
 # Stacked experts are bare parameters, and their scales are named by a suffix.
 _SUFFIXED = re.compile(r"(.*_proj)_((?:weight_|input_)?scale(?:_inv|_2)?)")
-_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 MISMATCH = "config.json and the weights disagree. Get both again, from one version of the model."
 
 
@@ -105,8 +104,6 @@ class Scheme:
                     "and leaving it out could change the results.",
                     MISMATCH,
                 )
-        if (first := _EXPERT_NUMBER.sub("0", name)) != name:
-            self._compare_experts(located, first)
         return located
 
     def check_tensor(self, name: str, shape: Sequence[int]) -> None:
@@ -129,17 +126,6 @@ class Scheme:
         plain = weight_parts == ["weight"] and found["weight"].dtype in _FLOATS
         storage = self.format.describe(module) if self.format and not plain else None
         return Located(module, storage, names)
-
-    def _compare_experts(self, expert: Located, first_name: str) -> None:
-        """A kernel takes one encoding for a layer's experts, and the plan has the first's."""
-        module = expert.module
-        first = self.locate(first_name, (module.rows, module.columns), module.role, 0)
-        found, wanted = (e.storage.encoding if e.storage else Encoding() for e in (expert, first))
-        if found != wanted:
-            raise NorthbridgeError(
-                f"{module.name} is {found}, and {first_name} is {wanted}.",
-                "Use a checkpoint in which a layer's experts are all quantized alike.",
-            )
 
     def _compare(self, name: str, expected: TensorLayout, kind: str) -> None:
         found = (self.headers or {}).get(name)
