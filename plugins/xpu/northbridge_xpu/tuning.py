@@ -11,7 +11,7 @@ class XpuTuning(Tuning):
     def matmul(self, product: Matmul, hardware: Hardware) -> MatmulTiles:
         if TRITON_MATRIX_UNITS not in hardware.features:
             # On the plain units a large dot spills past the card's scratch memory.
-            return MatmulTiles(16, 32, 32, warps=8, stages=1, programs_per_unit=4)
+            return MatmulTiles(16, 32, 32, warps=16, stages=1, programs_per_unit=4)
         rows = max(16, product.rows * 2 if product.routed else product.rows)
         if rows <= 32:
             return MatmulTiles(rows, 64, 64, warps=8, stages=2, programs_per_unit=4)
@@ -23,5 +23,6 @@ class XpuTuning(Tuning):
         return AttentionTiles(64 if spec.head_size <= 128 else 32, 32, warps=8, stages=2)
 
     def decode(self, spec: AttentionSpec, hardware: Hardware) -> AttentionTiles:
-        keys = 32 if TRITON_MATRIX_UNITS in hardware.features and spec.head_size <= 256 else 16
-        return AttentionTiles(16, keys, warps=8, stages=1)
+        if TRITON_MATRIX_UNITS not in hardware.features:
+            return AttentionTiles(16, 16, warps=16, stages=1)
+        return AttentionTiles(16, 32 if spec.head_size <= 256 else 16, warps=8, stages=1)
