@@ -1,5 +1,9 @@
 """The GPU plugins' own kernel choices and launch code, run by Triton's interpreter."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 
 from northbridge.config import EngineConfig
@@ -20,3 +24,23 @@ def test_a_twin_generates_the_right_tokens_on_its_card(number, tmp_path):
     plan = run_twin(number, tmp_path, hardware=deployment.card, emulate=True)
     full = EngineConfig(model=str(deployment.folder), hardware=deployment.card, **deployment.flags)
     assert kernel_names(plan) == kernel_names(make_plan(full, installed()))
+
+
+def conformance(card, folder, *filters):
+    """The subjects that passed a case, after a run in which none failed."""
+    report = folder / "report.json"
+    command = ["conformance", "--hardware", card, "--emulate", "--json", str(report), *filters]
+    subprocess.run([sys.executable, "-m", "northbridge", *command], check=True)
+    cases = json.loads(report.read_text())["cases"]
+    return {case["id"].rpartition("/")[0] for case in cases if case["status"] == "passed"}
+
+
+@pytest.mark.vendors
+@pytest.mark.parametrize("card", ["a10g", "h100-80gb", "mi300x"])
+def test_conformance_passes(card, tmp_path):
+    passed = conformance(card, tmp_path, "--skip", "/reference/")
+    assert {"attention/triton", "linear/triton", "moe/triton"} <= passed
+
+
+def test_fp8_weights_are_converted_for_fnuz(tmp_path):
+    assert conformance("mi300x", tmp_path, "-k", "linear/hipblas_fp8/") == {"linear/hipblas_fp8"}

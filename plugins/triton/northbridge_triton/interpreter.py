@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ def start_interpreter() -> None:
     os.environ["TRITON_INTERPRET"] = "1"
     try:
         import triton.language as tl
+        from triton.runtime import interpreter
         from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
     except ImportError as error:
         raise NorthbridgeError(f"--emulate needs Triton: {error}.", "pip install triton") from error
@@ -72,3 +74,14 @@ def start_interpreter() -> None:
         mend(replacement)
     InterpreterBuilder.create_fp_to_fp = lambda self, source, to, _: self.cast_impl(source, to)
     InterpreterBuilder.get_bf16 = lambda _, value: TensorHandle(_rounded([value]), tl.bfloat16)
+
+    # Triton rebinds its whole language at every nested call, which is half of the time taken.
+    rebind, rebound = interpreter._patch_lang, set()
+
+    def rebind_once(function: Callable[..., Any]) -> SimpleNamespace:
+        if function.__module__ not in rebound:
+            rebound.add(function.__module__)
+            rebind(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = rebind_once
