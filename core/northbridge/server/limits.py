@@ -3,10 +3,10 @@
 HEADER_BYTES = 64 * 2**10
 NESTING = 128
 JSON_VALUES = 2_000_000
-"""Counted as commas and opening brackets, which takes no parsing."""
-JSON_CONTAINERS = 100_000
 JSON_KEYS = 300_000
-"""Validation holds the interpreter for as long as these two take."""
+"""Counted as commas and opening brackets, and as colons: parsing cannot be interrupted."""
+JSON_CONTAINERS = 100_000
+"""Nor can validation, which is slow for objects."""
 SMALL_BODY_BYTES = 256 * 2**10
 LARGE_BODIES = 8
 """Larger bodies are parsed one at a time, and together hold at most this many times the largest."""

@@ -41,6 +41,8 @@ S = TypeVar("S", bound=Shape)
 def parse_body(body: bytes | bytearray) -> dict[str, Any]:
     if sum(map(body.count, (b",", b"[", b"{"))) > limits.JSON_VALUES:
         raise HttpError(413, f"The body has over {limits.JSON_VALUES} commas and brackets.")
+    if body.count(b":") > limits.JSON_KEYS:
+        raise HttpError(413, f"The body has over {limits.JSON_KEYS} keys or other colons.")
     try:
         text = body.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -53,13 +55,11 @@ def parse_body(body: bytes | bytearray) -> dict[str, Any]:
 
 def parse_json(text: str, path: Path, depth: int) -> Any:
     """Strict JSON: finite numbers, whole characters, and at most `depth` levels."""
-    objects = keys = 0
+    objects = itertools.count(1)
 
     def count(members: dict[str, Any]) -> dict[str, Any]:
         """Being called for each object also lets other threads run."""
-        nonlocal objects, keys
-        objects, keys = objects + 1, keys + len(members)
-        if objects > limits.JSON_CONTAINERS or keys > limits.JSON_KEYS:
+        if next(objects) > limits.JSON_CONTAINERS:
             raise _too_many()
         return members
 
@@ -141,8 +141,7 @@ def _encodes(text: str) -> bool:
 
 
 def _too_many() -> HttpError:
-    most = f"{limits.JSON_CONTAINERS} objects and lists, or {limits.JSON_KEYS} keys"
-    return HttpError(413, f"The body has over {most}.")
+    return HttpError(413, f"The body has over {limits.JSON_CONTAINERS} objects and lists.")
 
 
 def _error(path: Path, fault: str) -> RequestError:
