@@ -77,6 +77,7 @@ class Bringup:
                 try:
                     group = self._launch(self._environment())
                     self._connect(group)
+                    self._expect_same_cards(group)
                     break
                 except Fault as fault:
                     other = self._plan_without(fault, "Restarting")
@@ -105,6 +106,15 @@ class Bringup:
         self._hardware = group.call("hardware", self._config, deadline=_STARTING)
         self._machines = [worker.seat.address for worker in group.workers]
         return group
+
+    def _expect_same_cards(self, group: WorkerGroup) -> None:
+        """A cluster may replace a lost machine by one that the plan's kernels do not suit."""
+        if self._hardware:
+            found = group.call("hardware", self._config, deadline=_STARTING)
+            for rank, (old, new) in enumerate(zip(self._hardware, found, strict=True)):
+                if (old.device, old.card) != (new.device, new.card):
+                    cause = f"Rank {rank} now has a {new.card}, and was planned for a {old.card}."
+                    raise WorkerFailure(cause, "Start the server again, to plan anew.")
 
     def _make_plan(self) -> Plan:
         return make_plan(

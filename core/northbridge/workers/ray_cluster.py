@@ -73,8 +73,6 @@ def _import_ray() -> Any:
         if "ray" not in sys.modules and "RAY_AUTH_MODE" not in os.environ:
             os.environ["RAY_AUTH_MODE"] = "token"
             os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-        if os.environ.get("RAY_AUTH_MODE") != "token":
-            logger.warning("Ray will not authenticate local users. Set RAY_AUTH_MODE=token.")
     try:
         import ray
     except ImportError as error:
@@ -122,7 +120,10 @@ def _initialize(ray: Any) -> None:
 
 def _start_private(ray: Any) -> None:
     from ray._private import ray_constants
+    from ray._private.authentication.authentication_utils import is_token_auth_enabled
 
+    if not is_token_auth_enabled():
+        logger.warning("Ray will not authenticate local users. Set RAY_AUTH_MODE=token.")
     ray_constants.ENABLE_RAY_CLUSTER = False
     with without_dashboard():
         ray.init("local", logging_level=logging.ERROR, **_PRIVATE)
