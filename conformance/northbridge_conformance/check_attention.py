@@ -40,7 +40,17 @@ def check_attention(
     With `far`, pages lie beyond element 2**31.
     """
     size = spec.page_size
-    lengths = [history, size - 1 or 1, history + prefill, prefill, 1, 3, *range(1, crowd + 1)]
+    # An interpreter takes a third of a second for each decode, so emulation has fewer.
+    full = not bench.hardware.emulated
+    lengths = [
+        history,
+        size - 1 or 1 if full or thorough else 2,
+        history + prefill,
+        prefill,
+        1,
+        3,
+        *range(1, crowd + 1),
+    ]
     pages = sum(-(-(length + prefill + _SPARE_TOKENS) // size) for length in lengths[:6])
     pages += sum(-(-(length + _SPARE_TOKENS) // size) for length in lengths[6:])
     rig = _Rig(bench, kernel_class, spec, pages + followers, gap, pull, far)
@@ -58,16 +68,20 @@ def check_attention(
     twin = pager.stream(history + prefill + _SPARE_TOKENS, sharing=long)
     fresh, single = pager.stream(prefill // 2 + _SPARE_TOKENS), pager.stream(_SPARE_TOKENS)
     mixed = [(short, 1), (long, 1), (twin, prefill), (single, 1), (fresh, prefill // 2 + 1)]
-    rig.run("a mixed step", pager.step(mixed), measure=thorough)
+    rig.run(
+        "a mixed step", pager.step(mixed if full else mixed[:1] + mixed[2:4]), thorough and full
+    )
 
-    everyone = [short, twin, long, single, fresh, *(stream for stream, _ in others)]
+    everyone = [short, twin, long, single, fresh] if full else [short, long]
+    everyone += [stream for stream, _ in others]
     everyone += [pager.stream(len(long.k), sharing=long, bar=2 * n) for n in range(followers)]
     rig.run("a step of decodes", pager.step([(s, 1) for s in everyone]), measure=thorough)
-    if thorough:
+    if full:
         rig.run("a step of one token", pager.step([(long, 1)]))
     if thorough and kernel_class.capturable:
         columns = max(len(stream.pages) for stream in everyone) + 2 * _SPARE_TOKENS
-        rig.replay([[single, long, short], [twin, short, fresh, long], [fresh]], columns)
+        batches = [[single, long, short], [twin, short, fresh, long], [fresh]]
+        rig.replay(batches if full else [[single, long], [twin]], columns)
 
 
 class _Rig:

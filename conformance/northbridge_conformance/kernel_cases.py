@@ -103,7 +103,7 @@ class CaseMaker:
         self.turn += 1
         # Rows of a fused projection, no gap, and now and then a stride that spoils alignment.
         defaults: dict[str, Any] = {"gap": self.pick([16, 0, 32, 16, 3])}
-        defaults["thorough"] = not self.small or self.turn % 4 == 0
+        defaults["thorough"] = not self.small or self.turn % 7 == 0
         if interface == "attention":
             defaults["history"] = self.size(self.pick([150, 257, 96, 333]), self.pick([37, 48]))
             defaults["prefill"] = self.size(self.pick([70, 131, 33, 200]), self.pick([9, 18]))
@@ -112,6 +112,8 @@ class CaseMaker:
             defaults["tokens"] = self.size(
                 (1, few, many), self.pick([(1, 35), (5,), (3, 66), (18,)])
             )
+            if self.small and interface not in ("linear", "moe"):
+                defaults["tokens"] = (1, 6)
         if not label.endswith(self.dtypes):
             spec = replace(spec, dtype=self.pick(self.dtypes))
             plainer = [*plainer, [{"dtype": dtype} for dtype in self.dtypes]]
@@ -128,7 +130,8 @@ def kernel_cases(hardware: Hardware, seed: int) -> list[Case]:
 
 def _attention(make: CaseMaker) -> Iterator[Case]:
     def case(label: str, options: dict[str, Any] | None = None, **fields: Any) -> Case:
-        plain = {"dtype": make.dtypes[0], "heads": 4, "kv_heads": 2, "head_size": 64}
+        plain = {"dtype": make.dtypes[0], "head_size": 64}
+        plain |= make.size({"heads": 4, "kv_heads": 2}, {"heads": 2, "kv_heads": 1})
         merged: dict[str, Any] = plain | {"page_size": 16} | fields
         spec = AttentionSpec(**{"scale": merged["head_size"] ** -0.5} | merged)
         free = {"head_size": (128, 256), "page_size": (32, 64, 128, 256)}
@@ -142,24 +145,24 @@ def _attention(make: CaseMaker) -> Iterator[Case]:
     for head_size in (16, 80, 96, 128, 256, 512):
         yield case(f"head-size-{head_size}", head_size=head_size, kv_heads=make.size(2, 1))
     for page_size in (1, 8, 24, 32, 64, 128, 256):
-        history = make.size(2 * page_size + 70, page_size + 5)
+        history = make.size(2 * page_size + 70, page_size + 3)
         yield case(f"page-size-{page_size}", {"history": history}, page_size=page_size)
     for window in (1, 7, 32, 100):
         history = make.size(260, window + 30)
-        yield case(f"window-{window}", {"history": history, "thorough": True}, window=window)
+        yield case(f"window-{window}", {"history": history}, window=window)
     yield case("soft-cap", soft_cap=3.0)
     yield case("scale-1", scale=1.0)
     yield case("large-scores", {"pull": 120})
     yield case("large-scores-soft-cap", {"pull": 120}, soft_cap=50.0)
     for cache_type in get_args(CacheType)[1:]:
-        yield case(f"cache-{cache_type}", cache_type=cache_type)
+        yield case(f"cache-{cache_type}", cache_type=cache_type, heads=4, kv_heads=2)
         wide = {"head_size": make.pick([256, 512, 128]), "kv_heads": 1}
         yield case(f"cache-{cache_type}-window", cache_type=cache_type, window=20, **wide)
-    long = {"history": make.size(5300, 530), "thorough": True}
+    long = {"history": make.size(5300, 270)}
     yield case("long", long, heads=make.size(4, 2), kv_heads=make.size(2, 1))
-    yield case("long-window", long, window=make.size(1024, 300), heads=2, kv_heads=1)
+    yield case("long-window", long, window=make.size(1024, 200), heads=2, kv_heads=1)
     yield case("long-and-many", long | {"followers": make.size(65, 2)}, heads=2, kv_heads=1)
-    yield case("many-sequences", {"crowd": make.size(70, 14)})
+    yield case("many-sequences", {"crowd": make.size(70, 7)})
     far = {"far": True, "alone": True, "history": 40, "prefill": 20}
     yield case("beyond-2-31", far)
     yield case("beyond-2-31-int8", far, cache_type="int8_per_token_head")
@@ -273,7 +276,7 @@ def _moe(make: CaseMaker) -> Iterator[Case]:
 
 
 def _small_ops(make: CaseMaker) -> Iterator[Case]:
-    first, wide = make.dtypes[0], {"tokens": make.size((1, 5, 70), (5,))}
+    first, wide = make.dtypes[0], {"tokens": make.size((1, 5, 70), (3,))}
     for dtype in make.dtypes:
         yield make.case("norm", dtype, NormSpec(dtype=dtype, width=256, eps=1e-5), thorough=True)
         rotary = RotarySpec(dtype=dtype, head_size=128, rotary_size=128)

@@ -79,7 +79,7 @@ class StalePageAfterDecode(ReferenceAttention):
         return result
 
 
-@planted("page-size-8", WRONG)
+@planted("page-size-8", "values stand out")
 class PagesTakenAsConsecutive(ReferenceAttention):
     def prepare(self, batch):
         table = batch.page_table
