@@ -85,6 +85,7 @@ def test_a_killed_peer_is_noticed_and_leaves_nothing(tmp_path):
         with pytest.raises(RuntimeError, match="rank 0 of this group has ended"):
             ours.all_reduce(torch.ones(4))
         assert time.monotonic() - start < 60
+    ours.close()
     assert len(our_mappings()) == before
 
 
@@ -92,10 +93,13 @@ def test_a_silent_peer_times_out_and_the_failure_spreads():
     first, second = open_group(2, timeout=0.2)
     with pytest.raises(RuntimeError, match=r"rank 1 of this group did not answer within 0\.2 s"):
         first.receive(torch.empty(1), 1)
-    with pytest.raises(RuntimeError, match="closed"):
+    with pytest.raises(RuntimeError, match="failed earlier"):
         first.all_reduce(torch.ones(1))
     with pytest.raises(RuntimeError, match="rank 0 of this group has ended or closed"):
         second.all_reduce(torch.ones(1))
+    on_each([first, second], SharedMemory.close)
+    with pytest.raises(RuntimeError, match="is closed"):
+        first.all_reduce(torch.ones(1))
 
 
 def test_a_message_outlives_its_sender():

@@ -90,12 +90,7 @@ class SharedMemory(Compiled, Communicator):
     def _call(self, op: Op, *words: int) -> None:
         if self._group is None:
             raise RuntimeError("this communicator is closed")
-        try:
-            native.call(op, *self._group, *words)
-        except RuntimeError:
-            # The ranks are out of step now, and closing tells the others at once.
-            self.close()
-            raise
+        native.call(op, *self._group, *words)
 
 
 def _create(meeting: Rendezvous, size: int) -> int:

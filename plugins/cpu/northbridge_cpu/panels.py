@@ -62,7 +62,7 @@ class PanelFormat:
         self._fill(tensors["panels"], weight)
         if weight.group_index is not None:
             tensors["group_index"][: self.columns] = weight.group_index
-        elif self._indexed:
+        elif self._indexed and self.encoding.group_size:
             groups = torch.arange(self.columns) // self.encoding.group_size
             tensors["group_index"][: self.columns] = groups
 

@@ -161,19 +161,21 @@ void attend_span(const AttentionCall& call, Int sequence, Int kv_head, Int first
 
     // A short block repeats its last row, so that nothing unwritten is ever read.
     const Byte* rows[2][DECODE_KEYS];
-    auto find_block = [&](Int start, const Byte** found) {
+    auto find_block = [&](Int head, Int start, const Byte** found) {
         const Int count = least(DECODE_KEYS, end - start);
-        cache.find_rows(sequence, kv_head, start, start + count, found);
+        cache.find_rows(sequence, head, start, start + count, found);
         for (Int i = count; i < DECODE_KEYS; i++) found[i] = found[count - 1];
     };
-    find_block(first, rows[0]);
+    const Int start = first;
+    find_block(kv_head, start, rows[0]);
     alignas(64) uint32_t scales[2 * DECODE_KEYS] = {};
     for (Int now = 0; first < end; first += DECODE_KEYS, now ^= 1) {
-        const bool last = first + DECODE_KEYS >= end;
-        if (!last) find_block(first + DECODE_KEYS, rows[now ^ 1]);
+        // After the last block, this thread will probably go on to the next head.
+        if (first + DECODE_KEYS < end) find_block(kv_head, first + DECODE_KEYS, rows[now ^ 1]);
+        else find_block(least(kv_head + 1, call.kv_heads - 1), start, rows[now ^ 1]);
         const Int count = least(DECODE_KEYS, end - first);
         cache.read_scales(sequence, kv_head, first, first + count, scales, scales + DECODE_KEYS);
-        const KeyBlock block{rows[now], rows[last ? now : now ^ 1], count, size, cache.side_bytes};
+        const KeyBlock block{rows[now], rows[now ^ 1], count, size, cache.side_bytes};
         choose_cache(call.cache_type, [&](auto type) {
             attend_block<type>(block, scales, heads, call.soft_cap, q, softmax, totals);
         });

@@ -34,6 +34,7 @@ struct alignas(64) Counter {
 // Two slots, so that the writer fills one while the other is being read.
 struct Channel {
     Counter written, read;
+    alignas(64) bool gave_up;  // In a rank's channel to itself.
     Byte slots[2][SLOT_BYTES];
 };
 
@@ -54,6 +55,18 @@ bool has_left(const Group& group, Int peer) {
     return fcntl(group.file, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
 }
 
+// The ranks are out of step from here on, so this one tells the others and makes no more calls.
+void give_up(const Group& group) {
+    channel(group, group.rank, group.rank).gave_up = true;
+    struct flock lock = lock_of(group.rank);
+    lock.l_type = F_UNLCK;
+    fcntl(group.file, F_OFD_SETLK, &lock);
+}
+
+void check_in_step(const Group& group) {
+    if (channel(group, group.rank, group.rank).gave_up) fail("this communicator failed earlier");
+}
+
 void wait_for(const Group& group, Int peer, Counter& counter, uint32_t wanted, bool joined = true) {
     for (Patience patience(SPIN_MICROSECONDS); patience.spin();)
         if (counter.reached(wanted)) return;
@@ -63,8 +76,10 @@ void wait_for(const Group& group, Int peer, Counter& counter, uint32_t wanted, b
         const bool left = joined && has_left(group, peer);
         const uint32_t seen = counter.value;
         if (counter.reached(wanted)) return;
+        const bool late = now_microseconds() > deadline;
+        if (left || late) give_up(group);
         if (left) fail("rank %d of this group has ended or closed its communicator", int(peer));
-        if (now_microseconds() > deadline)
+        if (late)
             fail("rank %d of this group did not answer within %g s", int(peer),
                  group.timeout_microseconds / 1e6);
         const timespec nap = {0, NANOSECONDS_BETWEEN_CHECKS};
@@ -77,6 +92,7 @@ void wait_for(const Group& group, Int peer, Counter& counter, uint32_t wanted, b
 // Offers some bytes to all ranks, waits for theirs, and returns the slot that holds them. That
 // slot is not written again before the round after next, by when every rank has read it.
 Int share(const Group& group, const Byte* data, Int bytes, bool joined = true) {
+    check_in_step(group);
     Channel& mine = channel(group, group.rank, group.rank);
     const uint32_t round = mine.written.value;
     if (bytes > 0) std::memcpy(mine.slots[round % 2], data, bytes);
@@ -129,6 +145,7 @@ void all_gather(const GatherCall& call) {
 }
 
 void send_message(const MessageCall& call) {
+    check_in_step(call.group);
     Channel& line = channel(call.group, call.group.rank, call.peer);
     for (Int done = 0; done < call.bytes; done += SLOT_BYTES) {
         const uint32_t piece = line.written.value;
@@ -139,6 +156,7 @@ void send_message(const MessageCall& call) {
 }
 
 void receive_message(const MessageCall& call) {
+    check_in_step(call.group);
     Channel& line = channel(call.group, call.peer, call.group.rank);
     for (Int done = 0; done < call.bytes; done += SLOT_BYTES) {
         const uint32_t piece = line.read.value;
