@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -75,7 +76,11 @@ def start_interpreter() -> None:
     InterpreterBuilder.create_fp_to_fp = lambda self, source, to, _: self.cast_impl(source, to)
     InterpreterBuilder.get_bf16 = lambda _, value: TensorHandle(_rounded([value]), tl.bfloat16)
 
-    # Triton rebinds its whole language at every nested call, which is half of the time taken.
+    # Triton redoes integer arithmetic to check for overflow, and then ignores the result.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+    # Triton rebinds its whole language at every nested call, which doubles the time taken.
     rebind, rebound = interpreter._patch_lang, set()
 
     def rebind_once(function: Callable[..., Any]) -> SimpleNamespace:
