@@ -19,6 +19,7 @@ class HipblasFp8(Fp8Linear):
     name = "hipblas_fp8"
     devices = ("rocm",)
     tuning = RocmTuning()
+    repacks = True  # Into fnuz, on gfx942.
 
 
 class Rccl(ProcessGroupCommunicator):
