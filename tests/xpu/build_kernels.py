@@ -208,7 +208,7 @@ def main(card, output):
                 "planned": (interface, spec, counts) in deployment,
                 "rows": arguments.get("BLOCK_M"),
                 "shared_bytes": binary.metadata.shared,
-                "matrix_units": "dpas" in binary.asm["ttgir"],
+                "matrix_units": ".dpas<" in binary.asm["ttgir"],
             }
             records.append(record | build(binary, hardware.arch))
             print(records[-1], flush=True)

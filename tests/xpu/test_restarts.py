@@ -12,6 +12,7 @@ from tests.support.twins import PROMPT, assert_right, twin
 pytestmark = [pytest.mark.vendors, pytest.mark.timeout(7200)]
 
 RESTARTS = 50
+BLAME = "in the communicator 'oneccl_host'"
 DEPLOYMENT_4 = {
     "FI_PROVIDER": "shm",
     "CCL_ATL_SHM": "1",
@@ -76,7 +77,7 @@ def test_every_restart_serves_although_the_transport_crashes(tmp_path):
     assert not errors(records)
     recovered = [r for r in records if r["communicator"] == "oneccl_host_tcp"]
     assert len(recovered) >= RESTARTS / 2
-    assert all("SIGSEGV" in "".join(record["warnings"]) for record in recovered)
+    assert all(BLAME in "".join(record["warnings"]) for record in recovered)
 
 
 def test_a_restart_serves_although_old_libfabric_fails(tmp_path):
@@ -89,4 +90,4 @@ def test_a_restart_serves_although_old_libfabric_fails(tmp_path):
 def test_with_recovery_off_a_restart_fails(tmp_path, kind):
     pinned = {"communicator_backend": "oneccl_host", "tensor_parallel_size": 2}
     (error,) = errors(restart(tmp_path, 1, kind, **pinned))
-    assert "in the communicator 'oneccl_host'" in error and "--communicator-backend" in error
+    assert BLAME in error and "--communicator-backend" in error

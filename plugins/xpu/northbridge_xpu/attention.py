@@ -60,9 +60,9 @@ class SdpaAttention(Alchemist, TritonAttention):
             return
         k, v = self._expand(cache, pages, seen)
         for rows, columns, mask in self._tiles(queries, seen):
-            operands = (q[:, rows].flatten(1, 2), k[:, columns], v[:, columns])
+            grouped = q[:, rows].flatten(1, 2)
             result = functional.scaled_dot_product_attention(
-                *(operand[None] for operand in operands), mask, scale=spec.scale
+                grouped[None], k[:, columns][None], v[:, columns][None], mask, scale=spec.scale
             )
             out[:, rows] = result[0].unflatten(1, (-1, self.group))
 

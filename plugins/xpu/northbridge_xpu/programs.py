@@ -15,7 +15,7 @@ def expand_weights(
     zeros: tl.tensor,
     row_scales: tl.tensor,
     group_index: tl.tensor,
-    matrix: int,
+    matrix: tl.tensor,
     first: int,
     end: int,
     N: tl.constexpr,
