@@ -7,6 +7,7 @@ import warnings
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -127,6 +128,9 @@ class GraphGpu(TorchGpu):
         too_old = {card.arch for card in hardware if card.libraries != libraries}
         notices = [no_triton, *(f"The Triton kernels do not support {arch}." for arch in too_old)]
         return Probe(hardware, notices=tuple(filter(None, notices)))
+
+    def emulator(self, hardware: Hardware) -> Device:
+        return super().emulator(replace(hardware, libraries=hardware.libraries - {"nccl"}))
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()

@@ -76,6 +76,9 @@ def start_interpreter() -> None:
     InterpreterBuilder.create_fp_to_fp = lambda self, source, to, _: self.cast_impl(source, to)
     InterpreterBuilder.get_bf16 = lambda _, value: TensorHandle(_rounded([value]), tl.bfloat16)
 
+    # Before Triton 3.9 the interpreter has no name for fnuz.
+    fnuz = tl.float8e4b8
+    fnuz.to_ir = lambda builder: fnuz
     # Triton redoes integer arithmetic to check for overflow, and then ignores the result.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
