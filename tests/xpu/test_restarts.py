@@ -83,7 +83,7 @@ def test_every_restart_serves_although_the_transport_crashes(tmp_path):
 def test_a_restart_serves_although_old_libfabric_fails(tmp_path):
     (record,) = restart(tmp_path, 1, "old-libfabric", tensor_parallel_size=2)
     assert record.get("communicator") == "oneccl_host_tcp", record
-    assert met_own_stale_file(record)
+    assert record["stale_files"] and BLAME in "".join(record["warnings"])
 
 
 @pytest.mark.parametrize("kind", ["planted", "old-libfabric"])
