@@ -68,6 +68,7 @@ def _import_ray() -> Any:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Keeps it to loopback, on Linux too.
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         os.environ["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "0"  # Leaves every card visible.
+        os.environ.setdefault("RAY_worker_niceness", "0")  # Ranks would inherit Ray's 15.
         # Ray unpickles what it is sent, so other users of this machine must be kept out. It reads
         # these once, so it is too late if the program has imported it.
         if "ray" not in sys.modules and "RAY_AUTH_MODE" not in os.environ:
