@@ -95,7 +95,10 @@ def test_the_progress_bar(llm, capsys):
     assert "2/2" in capsys.readouterr().err
 
 
-def test_ctrl_c_aborts_the_call_and_leaves_the_model_usable(llm, monkeypatch):
+def test_ctrl_c_aborts_the_call_and_leaves_the_model_usable(llm, monkeypatch, request):
+    # A shell starts background jobs with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     before = llm.generate("a", GREEDY)[0].outputs[0].token_ids
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Stream, "take", lambda self: signal.raise_signal(signal.SIGINT))
