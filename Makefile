@@ -4,6 +4,10 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 # What development is pinned to. With a vendor's torch already in .venv, pass PINS= to keep it.
 PINS ?= torch==2.13.0 "triton==3.7.1; sys_platform == 'linux'"
 NATIVE := setup.py $(wildcard plugins/cpu/northbridge_cpu/csrc/*)
+# The device that `--device auto` takes, unless one is given.
+DEVICE ?= $$($(BIN)/python -c 'from northbridge.config import EngineConfig; \
+	from northbridge.planning.devices import choose_device; from northbridge.registry import installed; \
+	print(choose_device(EngineConfig(model="none"), installed()).device.name)')
 READY := $(if $(filter .venv/bin,$(BIN)),.venv/installed)
 READY_TO_TEST := $(READY:=-dev)
 
@@ -25,7 +29,7 @@ test-vendors: $(READY_TO_TEST)
 	$(BIN)/python -m pytest -q -m vendors --timeout 3600
 
 test-gpu: $(READY_TO_TEST)
-	$(BIN)/python -m northbridge conformance --jobs 8 --json gpu-conformance.json
+	$(BIN)/python -m northbridge conformance --device $(DEVICE) --jobs 8 --json gpu-conformance.json
 	$(BIN)/python -m pytest -q -m gpu -n 8 tests/gpu/test_on_card.py
 	$(BIN)/python benchmarks/gpu_kernels.py
 
