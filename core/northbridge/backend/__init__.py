@@ -1,11 +1,13 @@
 """The plugin API: devices, kernels, communicators and formats."""
 
+from northbridge.backend.adapters import AdapterKernel, AdapterSpec, AdapterWeights
 from northbridge.backend.arithmetic import ceil_div, round_up
 from northbridge.backend.buckets import Buckets
 from northbridge.backend.communicator import Communicator, CommunicatorSpec, Rendezvous
 from northbridge.backend.convolution import ConvolutionKernel, ConvolutionSpec
 from northbridge.backend.delta_net import DeltaNetKernel, DeltaNetSpec
 from northbridge.backend.device import Device
+from northbridge.backend.encoder_attention import EncoderAttentionKernel, EncoderAttentionSpec
 from northbridge.backend.encodings import Element, Encoding, ScaleType
 from northbridge.backend.families import ExpertNames, ModelFamily, TensorNames
 from northbridge.backend.formats import ModuleRole, QuantFormat, Storage, StoredModule, StoredTensor
@@ -61,6 +63,9 @@ from northbridge.errors import NorthbridgeError
 __all__ = [
     "API_VERSION",
     "Activation",
+    "AdapterKernel",
+    "AdapterSpec",
+    "AdapterWeights",
     "AttentionBatch",
     "AttentionKernel",
     "AttentionSpec",
@@ -78,6 +83,8 @@ __all__ = [
     "Device",
     "Draws",
     "Element",
+    "EncoderAttentionKernel",
+    "EncoderAttentionSpec",
     "Encoding",
     "ExpertNames",
     "GatedActivationKernel",

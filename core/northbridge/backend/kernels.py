@@ -137,6 +137,12 @@ class AttentionBatch:
     host_query_starts: Sequence[int] | None
     host_lengths: Sequence[int] | None
     """Copies on the host. They are None in a captured step, which holds only decodes."""
+    ahead: Tensor | None = None
+    """int32 [tokens], for a spec with `both_ways`: how many of the tokens after it each one sees.
+
+    Those are new tokens of its own sequence, so a decode has 0. A window reaches back from the
+    query as ever. Within a sequence, position plus `ahead` never falls.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,11 +56,17 @@ class AttentionSpec(Spec):
     """Each head has one more score, from `load_sinks`, which joins the softmax and has no value."""
     max_context: int | None = None
     """No sequence is longer. It is no feature, since a kernel is right without it."""
+    both_ways: bool = False
+    """A query also sees as many later tokens as `AttentionBatch.ahead` says: its image's rest."""
 
     def features(self) -> set[str]:
         named = {f"head_size:{self.head_size}", f"cache:{self.cache_type}"}
         optional = _present(
-            window=self.window, soft_cap=self.soft_cap, chunked=self.chunked, sinks=self.sinks
+            window=self.window,
+            soft_cap=self.soft_cap,
+            chunked=self.chunked,
+            sinks=self.sinks,
+            both_ways=self.both_ways,
         )
         return super().features() | named | optional
 

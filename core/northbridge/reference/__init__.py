@@ -3,8 +3,10 @@
 from typing import Any
 
 from northbridge.backend import Communicator, Device, HostDevice, Kernel, hookimpl
+from northbridge.reference.adapters import ReferenceAdapter
 from northbridge.reference.attention import ReferenceAttention
 from northbridge.reference.communicator import HostGloo
+from northbridge.reference.encoder import ReferenceEncoderAttention
 from northbridge.reference.latent import ReferenceIndexer, ReferenceLatentAttention
 from northbridge.reference.linear import ReferenceLinear, ReferenceMoE
 from northbridge.reference.ops import ReferenceGatedActivation, ReferenceNorm, ReferenceRotary
@@ -44,6 +46,8 @@ def register_kernels() -> list[type[Kernel[Any]]]:
         ReferenceStateSpace,
         ReferenceLatentAttention,
         ReferenceIndexer,
+        ReferenceEncoderAttention,
+        ReferenceAdapter,
     ]
 
 

@@ -68,11 +68,19 @@ class ReferenceAttention(Reference, AttentionKernel):
         values.write(cache, step.slots, v)
         result = q.new_empty(q.shape)
         for rows, positions, pages in query_tiles(step, _QUERY_TILE):
-            result[rows] = self._attend(q[rows], positions, pages, cache)
+            ahead = None
+            if self.spec.both_ways and step.ahead is not None:
+                ahead = step.ahead[rows]
+            result[rows] = self._attend(q[rows], positions, ahead, pages, cache)
         return result
 
     def _attend(
-        self, q: Tensor, queries: range, pages: Tensor, cache: Mapping[str, Tensor]
+        self,
+        q: Tensor,
+        queries: range,
+        ahead: Tensor | None,
+        pages: Tensor,
+        cache: Mapping[str, Tensor],
     ) -> Tensor:
         spec, end = self.spec, queries.stop
         keys, values = _keys_and_values(spec)
@@ -80,6 +88,10 @@ class ReferenceAttention(Reference, AttentionKernel):
         reach: Tensor | int = spec.window or end
         if spec.chunked:
             reach = (query_positions % reach + 1)[:, None, None]
+        nearest: Tensor | int = 0
+        if ahead is not None:
+            nearest = -ahead[:, None, None, None]
+            end += int(ahead[-1])
         grouped = (q.float() * spec.scale).unflatten(1, (spec.kv_heads, -1))
         softmax = RunningSoftmax(grouped.shape, q.device)
         if self.sinks is not None:
@@ -91,7 +103,7 @@ class ReferenceAttention(Reference, AttentionKernel):
             if spec.soft_cap:
                 scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
             distance = (query_positions - positions)[:, None, None]
-            scores = scores.masked_fill((distance < 0) | (distance >= reach), -torch.inf)
+            scores = scores.masked_fill((distance < nearest) | (distance >= reach), -torch.inf)
             shares = softmax.shares(scores)
             softmax.total += torch.einsum("qhgk,khd->qhgd", shares, values.read(cache, slots))
         return softmax.result().flatten(1, 2).to(q.dtype)
