@@ -3,6 +3,8 @@
 The suite then holds the reference to those formulas in every case; see test_standin.py.
 """
 
+from itertools import pairwise
+
 import pytest
 import torch
 from torch.nn import functional
@@ -17,9 +19,12 @@ from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
 from northbridge.backend import (
+    AdapterSpec,
+    AdapterWeights,
     AttentionBatch,
     AttentionSpec,
     Clamp,
+    EncoderAttentionSpec,
     Encoding,
     GatedActivationSpec,
     Hardware,
@@ -29,11 +34,22 @@ from northbridge.backend import (
     RotarySpec,
     RoutingSpec,
 )
+from northbridge.reference.adapters import ReferenceAdapter
 from northbridge.reference.attention import ReferenceAttention
+from northbridge.reference.encoder import ReferenceEncoderAttention
 from northbridge.reference.linear import ReferenceMoE
 from northbridge.reference.ops import ReferenceGatedActivation, ReferenceNorm, ReferenceRotary
 from northbridge.reference.routing import ReferenceRouting
-from northbridge_conformance.kernels import gated_activation, moe, norm, rotary, routing, sampling
+from northbridge_conformance.kernels import (
+    adapters,
+    encoder_attention,
+    gated_activation,
+    moe,
+    norm,
+    rotary,
+    routing,
+    sampling,
+)
 from northbridge_conformance.kernels.attention import rig as attention
 
 HOST = (Hardware(device="reference", card="host", memory_bytes=1 << 30), torch.device("cpu"))
@@ -81,6 +97,66 @@ def test_attention_is_dense_attention_in_float64(window, cap):
     kernel = ReferenceAttention(spec, *HOST)
     formula = attention.exact(spec, q, torch.arange(length), k, v).values
     assert_all_equal(want, kernel.run(q, k, v, cache, kernel.prepare(batch)), formula)
+
+
+def test_an_image_is_seen_whole_as_in_gemma_3():
+    length, window = 600, 40
+    sizes = {"heads": 2, "kv_heads": 1, "head_size": 8, "page_size": length}
+    spec = AttentionSpec(dtype="float32", scale=0.4, window=window, both_ways=True, **sizes)
+    q, k, v = (torch.randn(length, heads, 8) for heads in (2, 1, 1))
+    visible = torch.ones(length, length, dtype=torch.bool).tril()
+    ahead = torch.zeros(length, dtype=torch.int32)
+    for start, end in [(0, 9), (9, 20), (200, 520), (590, 600)]:
+        visible[start:end, start:end] = True
+        ahead[start:end] = torch.arange(end - start).flip(0)
+    want = functional.scaled_dot_product_attention(
+        *(t.transpose(0, 1) for t in (q, k, v)), visible.triu(1 - window), scale=0.4
+    ).transpose(0, 1)
+
+    layouts = ReferenceAttention.page_layout(spec)
+    cache = {name: page.stacked(2).empty(HOST[1]) for name, page in layouts.items()}
+    batch = AttentionBatch(
+        query_starts=torch.tensor([0, length], dtype=torch.int32),
+        lengths=torch.tensor([length], dtype=torch.int32),
+        page_table=torch.ones((1, 1), dtype=torch.int32),
+        slots=length + torch.arange(length),
+        decodes=0,
+        host_query_starts=[0, length],
+        host_lengths=[length],
+        ahead=ahead,
+    )
+    formula = attention.exact(spec, q, torch.arange(length), k, v, ahead=ahead).values
+    assert_all_equal(want, ReferenceAttention(spec, *HOST).run(q, k, v, cache, batch), formula)
+
+
+def test_encoder_attention_is_dense_attention_within_each_segment():
+    spec = EncoderAttentionSpec(dtype="float32", heads=6, kv_heads=2, head_size=8, scale=0.4)
+    starts = [0, 1, 1101, 1130]
+    q, k, v = (torch.randn(starts[-1], heads, 8) for heads in (6, 2, 2))
+    segments = torch.bucketize(torch.arange(starts[-1]), torch.tensor(starts), right=True)
+    visible = segments[:, None] == segments
+    want = functional.scaled_dot_product_attention(
+        *(t.transpose(0, 1) for t in (q, k, v)), visible, scale=0.4, enable_gqa=True
+    ).transpose(0, 1)
+    result = ReferenceEncoderAttention(spec, *HOST).run(q, k, v, torch.tensor(starts), starts)
+    formulas = [
+        encoder_attention.exact(spec, q[start:end], k[start:end], v[start:end]).values
+        for start, end in pairwise(starts)
+    ]
+    assert_all_equal(want, result, torch.cat(formulas))
+
+
+def test_an_adapter_gives_what_its_merged_weight_does():
+    spec = AdapterSpec(dtype="float32", inputs=12, outputs=(5, 9), rank=3, slots=2)
+    down, up = torch.randn(2, 2, 3, 12) / 3, torch.randn(2, 3, 14)
+    pairs = [adapters.Pair(*each) for each in zip(down[1], up[1].split([5, 9], 1), strict=True)]
+    x, base = torch.randn(7, 12), torch.randn(14, 12)
+    merged = base + torch.cat([pair.up.T @ pair.down for pair in pairs])
+    result = x @ base.T
+    formula = adapters.exact(x, result, pairs).values
+    weights = AdapterWeights(down, up, torch.full((2, 2), 3, dtype=torch.int32))
+    ReferenceAdapter(spec, *HOST).run(x, result, weights, torch.ones(7, dtype=torch.int32))
+    assert_all_equal(functional.linear(x, merged), result, formula)
 
 
 @pytest.mark.parametrize("centered", [False, True])

@@ -8,7 +8,9 @@ import torch
 from torch.nn import functional
 
 from northbridge.backend import Draws, PackedWeight, StandInDevice
+from northbridge.reference.adapters import ReferenceAdapter
 from northbridge.reference.attention import ReferenceAttention
+from northbridge.reference.encoder import ReferenceEncoderAttention
 from northbridge.reference.latent import ReferenceIndexer, ReferenceLatentAttention
 from northbridge.reference.linear import ReferenceLinear, ReferenceMoE
 from northbridge.reference.ops import ReferenceGatedActivation, ReferenceNorm, ReferenceRotary
@@ -731,6 +733,106 @@ class RepeatsAChoice(ReferenceIndexer):
 class CountsPositionsFromOne(ReferenceIndexer):
     def run(self, *inputs):
         return super().run(*inputs) + 1
+
+
+@planted("both-ways", WRONG)
+class StaysCausal(with_spec(ReferenceAttention, both_ways=lambda spec: False)): ...
+
+
+@planted("bfloat16", WRONG)
+class LooksAheadUnasked(with_spec(ReferenceAttention, both_ways=lambda spec: True)): ...
+
+
+@planted("both-ways-cache-int4_per_token_head", WRONG)
+class MissesAnImagesLastToken(ReferenceAttention):
+    def prepare(self, batch):
+        if batch.ahead is None:
+            return batch
+        return replace(batch, ahead=(batch.ahead - 1).clamp(min=0))
+
+
+@planted("both-ways-long", WRONG)
+class StopsAtItsTilesLastQuery(ReferenceAttention):
+    def prepare(self, batch):
+        if batch.ahead is None:
+            return batch
+        left_in_tile = 63 - torch.arange(len(batch.ahead), device=batch.ahead.device) % 64
+        return replace(batch, ahead=batch.ahead.minimum(left_in_tile))
+
+
+@planted("both-ways-window-7", WRONG)
+class WindowCutsBothWays(ReferenceAttention):
+    def prepare(self, batch):
+        if batch.ahead is None:
+            return batch
+        return replace(batch, ahead=batch.ahead.clamp(max=self.spec.window - 1))
+
+
+@planted("many-segments", WRONG)
+class JoinsItsSegments(ReferenceEncoderAttention):
+    def run(self, q, k, v, starts, host_starts):
+        return super().run(q, k, v, starts, [0, len(q)])
+
+
+@planted("head-size-72", WRONG)
+class ScalesByThePaddedHead(with_spec(ReferenceEncoderAttention, scale=lambda s: 128**-0.5)): ...
+
+
+@planted("long", WRONG)
+class AttendsToItsPadding(ReferenceEncoderAttention):
+    def _attend(self, q, k, v):
+        padding = (0, 0, 0, 0, 0, -len(k) % 16)
+        return super()._attend(q, functional.pad(k, padding), functional.pad(v, padding))
+
+
+@planted("float16", "in the same buffers")
+class KeepsItsSegmentsByCount(ReferenceEncoderAttention):
+    def run(self, q, k, v, starts, host_starts):
+        kept = vars(self).setdefault((len(q), len(starts)), host_starts)
+        return super().run(q, k, v, starts, kept)
+
+
+@planted("scattered", WRONG)
+class OneAdapterForATile(ReferenceAdapter):
+    def prepare(self, slots):
+        firsts = slots[::4].repeat_interleave(4)[: len(slots)]
+        return torch.where(slots < 0, slots, firsts)
+
+
+@planted("slots-2", "a token with no adapter")
+class NoAdapterIsTheLastSlot(ReferenceAdapter):
+    def prepare(self, slots):
+        return slots % self.spec.slots
+
+
+@planted("rank-320", WRONG)
+class StopsAtRank256(ReferenceAdapter):
+    def run(self, x, result, weights, step):
+        up = weights.up.clone()
+        up[:, 256:] = 0
+        super().run(x, result, replace(weights, up=up), step)
+
+
+@planted("five-projections", WRONG)
+class TakesTheFirstProjectionsRank(ReferenceAdapter):
+    def run(self, x, result, weights, step):
+        unused = torch.arange(self.spec.rank, device=x.device) >= weights.ranks[:, :1]
+        up = weights.up.masked_fill(unused[:, :, None], 0)
+        super().run(x, result, replace(weights, up=up), step)
+
+
+@planted("bfloat16", "other tokens and adapters")
+class KeepsACopyOfTheAdapters(ReferenceAdapter):
+    def run(self, x, result, weights, step):
+        down = vars(self).setdefault("down", weights.down.clone())
+        super().run(x, result, replace(weights, down=down), step)
+
+
+@planted("bfloat16", "in a replay")
+class SkipsACaptureWithoutAdapters(ReferenceAdapter):
+    def run(self, x, result, weights, step):
+        if (StandInDevice.backing(step) >= 0).any():
+            super().run(x, result, weights, step)
 
 
 # Under emulation, only some cases repeat a run.

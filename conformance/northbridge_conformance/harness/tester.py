@@ -123,7 +123,8 @@ class Tester:
         results = _as_tuple(call())
         self.device.synchronize()
         extra = self.device.memory().peak - before - sum(result.nbytes for result in results)
-        self._expect_new(results[0])
+        if results:  # A kernel that works in place has none.
+            self._expect_new(results[0])
         if self.hardware.uses_host_memory and not self.hardware.emulated:
             return  # A process's resident size is too coarse to tell.
         stated = kernel.workspace_bytes(kernel.spec, self.hardware, tokens)

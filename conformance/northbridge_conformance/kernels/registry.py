@@ -1,8 +1,10 @@
 """The kernel interfaces that the suite has cases for, in the support table's order."""
 
 from northbridge_conformance.kernels import (
+    adapters,
     attention,
     convolution,
+    encoder_attention,
     gated_activation,
     indexer,
     latent_attention,
@@ -29,5 +31,7 @@ _CHECKS = (
     matrix_state.STATE_SPACE_CHECKS,
     latent_attention.CHECKS,
     indexer.CHECKS,
+    encoder_attention.CHECKS,
+    adapters.CHECKS,
 )
 INTERFACES = {checks.interface: checks for checks in _CHECKS}

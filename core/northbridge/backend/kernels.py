@@ -141,7 +141,8 @@ class AttentionBatch:
     """int32 [tokens], for a spec with `both_ways`: how many of the tokens after it each one sees.
 
     Those are new tokens of its own sequence, so a decode has 0. A window reaches back from the
-    query as ever. Within a sequence, position plus `ahead` never falls.
+    query as ever. Within a sequence, position plus `ahead` never falls. None stands for zeros,
+    and a spec without `both_ways` ignores it.
     """
 
 

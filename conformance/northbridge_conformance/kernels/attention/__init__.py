@@ -22,6 +22,7 @@ CHECKS = InterfaceChecks(
         "chunked",
         "soft_cap",
         "sinks",
+        "both_ways",
         *each_value("cache", CacheType),
         "capture",
     ],

@@ -1,7 +1,8 @@
 """Attention's cases: every awkward feature by itself, then seeded mixtures of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, get_args
 
 from northbridge.backend import AttentionSpec, CacheType, Hardware
@@ -97,6 +98,22 @@ def attention_cases(make: CaseMaker) -> Iterator[Case]:
         plain = case(f"context-past-2-16{suffix}", heads=2, kv_heads=1, **fields)
         options = {"gap": 0, "thorough": not make.hardware.emulated}
         yield replace(plain, check=check_long_context, options=options)
+    yield from _both_ways_cases(make, case)
+
+
+def _both_ways_cases(make: CaseMaker, case: Callable[..., Case]) -> Iterator[Case]:
+    case = partial(case, both_ways=True)
+    yield case("both-ways", {"thorough": True})
+    yield case("both-ways-window-7", window=7, heads=3, kv_heads=1)
+    yield case("both-ways-chunks-sinks", window=7, chunked=True, sinks=True, soft_cap=3.0)
+    for head_size in (256, 512):
+        yield case(f"both-ways-head-size-{head_size}", head_size=head_size, window=20)
+    for cache_type in get_args(CacheType)[1:]:
+        yield case(f"both-ways-cache-{cache_type}", cache_type=cache_type, window=20)
+    # These images span several tiles of queries and of keys, and are longer than the window.
+    long = {"history": make.size(2300, 270), "prefill": make.size(700, 40)}
+    yield case("both-ways-long", long, heads=2, kv_heads=1)
+    yield case("both-ways-long-window", long, window=make.size(512, 70), heads=2, kv_heads=1)
 
 
 def planned_options(spec: AttentionSpec, hardware: Hardware, max_tokens: int) -> Options:

@@ -49,6 +49,7 @@ class Pager:
         self.magnitude = magnitude
         self.tester, self.spec, self.peak_score = tester, spec, peak_score
         self.random = random.Random(tester.seed)
+        self.image_random = random.Random(tester.seed + 1)
         self.free = self.random.sample(pages, len(pages))
 
     def new_sequence(
@@ -115,8 +116,12 @@ class Pager:
             table[row, first : len(sequence.pages)] = torch.tensor(sequence.pages[first:])
             slots += [sequence.pages[p // size] * size + p % size for p in positions]
         counts = [len(positions) for _, positions in everything]
+        ahead = [self._ahead(len(positions)) for _, positions in parts]
+        ahead += [torch.zeros(padding_length, dtype=torch.int32)] * len(padding)
+        queries = [self._queries(*part, seen) for part, seen in zip(everything, ahead, strict=True)]
         tensors = {
-            "q": torch.cat([self._queries(*part) for part in everything]),
+            "q": torch.cat(queries),
+            "ahead": torch.cat(ahead),
             "k": torch.cat([sequence.k[p.start : p.stop] for sequence, p in everything]),
             "v": torch.cat([sequence.v[p.start : p.stop] for sequence, p in everything]),
             "query_starts": torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32),
@@ -127,7 +132,20 @@ class Pager:
         decodes = list(itertools.takewhile(lambda count: count == 1, counts))
         return HostBatch(tensors, parts, len(decodes) if padding_length == 1 else 0)
 
-    def _queries(self, sequence: CachedSequence, positions: range) -> Tensor:
+    def _ahead(self, count: int) -> Tensor:
+        """Cuts new tokens into images and text. The first image may have begun in an earlier step.
+
+        A spec without `both_ways` gets these too, as when only some of a model's layers have it.
+        """
+        chance = self.image_random
+        ahead: list[int] = []
+        while left := count - len(ahead):
+            text = chance.choice([0, chance.randint(0, left // 4)])
+            image = chance.randint(ceil_div(left - text, 2), left - text)
+            ahead += [0] * text + list(reversed(range(image)))
+        return torch.tensor(ahead, dtype=torch.int32)
+
+    def _queries(self, sequence: CachedSequence, positions: range, ahead: Tensor) -> Tensor:
         """Most queries point at one key that lies just inside or just outside what they may see.
 
         Among random keys, one more or fewer changes a result by less than a low-bit cache does.
@@ -137,9 +155,10 @@ class Pager:
         own = torch.tensor(positions)[:, None].expand(shape)
         oldest = torch.tensor([spec.first_seen(position) for position in positions])[:, None]
         oldest = oldest.expand(shape)
-        anywhere = oldest + (self.tester.uniform(*shape) * (own - oldest + 1)).long()
+        newest = own + ahead[:, None] if spec.both_ways else own
+        anywhere = oldest + (self.tester.uniform(*shape) * (newest - oldest + 1)).long()
         page_start = (own - own % spec.page_size).maximum(oldest)
-        edges = torch.stack([own, oldest, oldest - 1, own + 1, anywhere, page_start])
+        edges = torch.stack([newest, oldest, oldest - 1, newest + 1, anywhere, page_start])
         turn = torch.arange(math.prod(shape)).view(shape) + self.random.randrange(7)
         kind = turn % (len(edges) + 1)
         chosen = edges.gather(0, (kind % len(edges))[None])[0].clamp(0, len(sequence.k) - 1)
@@ -152,6 +171,6 @@ class Pager:
         pulled = towards(chosen) * (kind < len(edges))[..., None]
         if spec.soft_cap and self.peak_score > spec.soft_cap:
             pulled += 0.9 * towards(anywhere)  # A rival, which only the cap brings level.
-        score = self.peak_score + (own - oldest + 1).log()[..., None]
+        score = self.peak_score + (newest - oldest + 1).log()[..., None]
         spread = self.tester.normal(*shape, spec.head_size) * 0.7 / spec.head_size**0.5
         return ((pulled * score + spread / self.magnitude) / spec.scale).to(torch_dtype(spec.dtype))

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from northbridge.backend import AttentionBatch, AttentionSpec, ceil_div
+from northbridge.backend import AttentionBatch, AttentionSpec
 from northbridge_conformance.harness.buffers import POISON, Buffers, as_bytes
 from northbridge_conformance.harness.cases import require
 from northbridge_conformance.harness.tester import Tester
 from northbridge_conformance.harness.tolerance import Expected, noise
 from northbridge_conformance.kernels.attention.paging import CachedSequence, HostBatch, Pager
+from northbridge_conformance.kernels.token_rows import spread_over
 
 _MAX_ROWS_CHECKED = 320
 _MAX_ROWS_REHEARSED = 16
@@ -26,6 +27,7 @@ def exact(
     k: Tensor,
     v: Tensor,
     sinks: Tensor | None = None,
+    ahead: Tensor | None = None,
 ) -> Expected:
     """For queries at `positions` of the sequence whose keys and values are k and v."""
     q, k, v = q.double().unflatten(1, (spec.kv_heads, -1)), k.double(), v.double()
@@ -33,9 +35,10 @@ def exact(
     if spec.soft_cap:
         scores = spec.soft_cap * (scores / spec.soft_cap).tanh()
     age = positions[:, None] - torch.arange(len(k))
-    hidden = (age < 0) | (age >= (spec.window or len(k)))
+    youngest = -ahead[:, None] if spec.both_ways and ahead is not None else 0
+    hidden = (age < youngest) | (age >= (spec.window or len(k)))
     if spec.window and spec.chunked:
-        hidden |= positions[:, None] // spec.window != torch.arange(len(k)) // spec.window
+        hidden |= positions[:, None] // spec.window > torch.arange(len(k)) // spec.window
     scores = scores.masked_fill(hidden, -math.inf)
     log_total = scores.logsumexp(-1, keepdim=True)
     if sinks is not None:
@@ -132,6 +135,7 @@ class Rig:
         return {name: buffers.place(name, t, gaps.get(name, 0)) for name, t in step.tensors.items()}
 
     def _call(self, placed: dict[str, Tensor], step: HostBatch, captured: bool) -> Tensor:
+        has_images = captured or step.tensors["ahead"].any()
         batch = AttentionBatch(
             query_starts=placed["query_starts"],
             lengths=placed["lengths"],
@@ -140,6 +144,7 @@ class Rig:
             decodes=step.decodes,
             host_query_starts=None if captured else step.tensors["query_starts"].tolist(),
             host_lengths=None if captured else step.tensors["lengths"].tolist(),
+            ahead=placed["ahead"] if has_images else None,
         )
         prepared = self.first_layer.prepare(batch)
         return self.kernel.run(placed["q"], placed["k"], placed["v"], self.cache, prepared)
@@ -163,12 +168,11 @@ class Rig:
         most_rows = _MAX_ROWS_REHEARSED if self.tester.rehearsing else _MAX_ROWS_CHECKED
         rows, parts, start = [], [], 0
         for sequence, positions in step.parts:
-            # An odd stride meets every row of a kernel's tiles.
-            stride = ceil_div(len(positions), most_rows) | 1
-            picked = torch.arange(len(positions) - 1, -1, -stride).flip(0)
+            picked = spread_over(len(positions), most_rows)
             k, v = sequence.k[: positions.stop], sequence.v[: positions.stop]
             rows.append(start + picked)
-            parts.append(exact(self.spec, q[rows[-1]], positions.start + picked, k, v, self.sinks))
+            at, ahead = positions.start + picked, step.tensors["ahead"][rows[-1]]
+            parts.append(exact(self.spec, q[rows[-1]], at, k, v, self.sinks, ahead))
             start += len(positions)
         expected = Expected(
             torch.cat([part.values for part in parts]), torch.cat([part.size for part in parts])
