@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from northbridge.backend import (
+    AdapterSpec,
+    AdapterWeights,
     Encoding,
     GatedActivationSpec,
     LinearSpec,
@@ -12,8 +14,10 @@ from northbridge.backend import (
     random_weight,
     torch_dtype,
 )
+from northbridge.reference.adapters import ReferenceAdapter
 from northbridge.reference.routing import ReferenceRouting
 from northbridge_cpu import native
+from northbridge_cpu.adapters import CpuAdapter
 from northbridge_cpu.device import CpuDevice
 from northbridge_cpu.linear import CpuLinear
 from northbridge_cpu.ops import CpuGatedActivation
@@ -124,3 +128,29 @@ def test_a_router_replays_without_torch_and_breaks_ties_alike(dtype, experts, to
             replay()
         for got, want in zip(results, route(ReferenceRouting), strict=True):
             torch.testing.assert_close(got, want, rtol=1e-6, atol=0, equal_nan=True)
+
+
+def test_adapters_replay_without_torch_and_follow_their_slots():
+    torch.manual_seed(0)
+    spec = AdapterSpec(dtype="float32", inputs=48, outputs=(48,), rank=8, slots=3)
+    weights = AdapterWeights(
+        torch.zeros(3, 1, 8, 48), torch.zeros(3, 8, 48), torch.zeros(3, 1, dtype=torch.int32)
+    )
+    layer, kernel = mlp(), CpuAdapter(spec, *ON)
+    x, slots, results = torch.zeros(6, 48), torch.full((6,), -1, dtype=torch.int32), []
+
+    def step():
+        results.append(layer(x))
+        kernel.run(x, results[0], weights, kernel.prepare(slots))
+
+    replay = DEVICE.capture(step)
+    for slot, rank in enumerate((3, 8, 5)):
+        weights.down[slot, :, :rank].normal_()
+        weights.up[slot, :rank].normal_()
+        weights.ranks[slot] = rank
+        slots.random_(-1, 3)[0] = slot
+        want = layer(x.normal_())
+        ReferenceAdapter(spec, *ON).run(x, want, weights, slots)
+        with NoTorchOps():
+            replay()
+        torch.testing.assert_close(results[0], want, rtol=1e-4, atol=1e-4)

@@ -12,9 +12,12 @@ import torch
 
 from northbridge.backend import (
     Activation,
+    AdapterSpec,
+    AdapterWeights,
     AttentionBatch,
     AttentionSpec,
     CacheType,
+    EncoderAttentionSpec,
     Encoding,
     GatedActivationSpec,
     Hardware,
@@ -30,11 +33,14 @@ from northbridge.backend import (
     round_up,
     torch_dtype,
 )
+from northbridge.reference.adapters import ReferenceAdapter
 from northbridge.reference.attention import ReferenceAttention
+from northbridge.reference.encoder import ReferenceEncoderAttention
 from northbridge.reference.linear import ReferenceMoE
 from northbridge.reference.ops import ReferenceGatedActivation, ReferenceNorm, ReferenceRotary
 from northbridge_cpu import native
-from northbridge_cpu.attention import CpuAttention
+from northbridge_cpu.adapters import CpuAdapter
+from northbridge_cpu.attention import CpuAttention, CpuEncoderAttention
 from northbridge_cpu.linear import CpuLinear, CpuMoE
 from northbridge_cpu.ops import CpuGatedActivation, CpuNorm, CpuRotary
 from northbridge_cpu.routing import CpuRouting
@@ -186,6 +192,15 @@ def test_experts(encoding):
         ours.run(x, torch.full_like(ids, experts).int(), shares)
 
 
+def tokens_ahead(draw, count):
+    """Text and images by turns, some images longer than a task's queries."""
+    ahead = []
+    while len(ahead) < count:
+        size = min(count - len(ahead), draw.choice([1, 1, 2, 9, 70, 280]))
+        ahead += reversed(range(size))
+    return ahead
+
+
 def attention_steps(draw, page_size):
     """Fills three sequences in chunks, the longest past the size at which decodes are split."""
     width = 700 // page_size + 1
@@ -207,6 +222,7 @@ def attention_steps(draw, page_size):
             decodes=0,
             host_query_starts=starts,
             host_lengths=lengths,
+            ahead=torch.tensor([n for count in counts for n in tokens_ahead(draw, count)]).int(),
         )
 
 
@@ -256,6 +272,7 @@ def test_attention(cache_type, dtype, instruction_set):
         scale=size**-0.5,
         window=draw.choice([None, None, 1, 37, 290]),
         soft_cap=draw.choice([None, None, 2.0]),
+        both_ways=draw.choice([False, True]),
     )
     kernels = [CpuAttention(spec, *ON), ReferenceAttention(spec, *ON)]
     pages = 3 * (700 // spec.page_size + 1) + 1
@@ -269,6 +286,80 @@ def test_attention(cache_type, dtype, instruction_set):
         got, want = (each.run(q, k, v, c, step) for each, c in zip(kernels, caches, strict=True))
         # The two round their caches alike, so even quantized ones agree closely.
         assert_close(got, want, TOLERANCE[dtype], (spec, step.host_lengths))
+
+
+def guarded_noise(dtype, *shape):
+    layout = TensorLayout(shape, dtype)
+    memory = before_a_guard_page(TensorLayout((layout.bytes,), "uint8"))
+    return memory.view(torch_dtype(dtype)).view(shape).normal_()
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("size", [1, 7, 32, 72, 136])
+def test_encoder_attention_keeps_to_each_segment(dtype, size):
+    draw = seeded(dtype, size)
+    kv_heads = draw.randint(1, 3)
+    heads = kv_heads * draw.choice([1, 1, 3])
+    spec = EncoderAttentionSpec(
+        dtype=dtype, heads=heads, kv_heads=kv_heads, head_size=size, scale=size**-0.5
+    )
+    starts = [0, *itertools.accumulate([1, 96, 5, 301, 2, 33, draw.randint(1, 200)])]
+    q = noise(dtype, starts[-1], heads, size)
+    k, v = (guarded_noise(dtype, starts[-1], kv_heads, size) for _ in range(2))
+    inputs = (q, k, v, torch.tensor(starts, dtype=torch.int32), starts)
+    want = ReferenceEncoderAttention(spec, *ON).run(*inputs)
+    spoiled = slice(starts[2], starts[3])
+    k[spoiled] = v[spoiled] = torch.nan
+    got = CpuEncoderAttention(spec, *ON).run(*inputs)
+    assert got[spoiled].isnan().all()
+    got[spoiled] = want[spoiled]
+    assert_close(got, want, TOLERANCE[dtype], spec)
+
+
+def random_adapters(spec):
+    """The first slot is empty and the last is full. The others' ranks differ by projection."""
+    layout = spec.weight_layout()
+    down = guarded_noise(spec.dtype, *layout["down"].shape).mul_(spec.inputs**-0.5)
+    up = guarded_noise(spec.dtype, *layout["up"].shape).mul_(spec.rank**-0.5)
+    ranks = torch.randint(spec.rank + 1, layout["ranks"].shape, dtype=torch.int32)
+    ranks[0], ranks[-1] = 0, spec.rank
+    for slot in range(spec.slots):
+        for projection, columns in enumerate(up[slot].split(spec.outputs, 1)):
+            rank = ranks[slot, projection]
+            down[slot, projection, rank:] = columns[rank:] = 0
+    return AdapterWeights(down, up, ranks)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "rank"),
+    [(3, (1,), 1), (70, (33, 7, 300), 6), (256, (256, 512), 16), (129, (530,), 37)],
+)
+def test_adapters(dtype, inputs, outputs, rank):
+    seeded(dtype, inputs)
+    spec = AdapterSpec(dtype=dtype, inputs=inputs, outputs=outputs, rank=rank, slots=4)
+    weights = random_adapters(spec)
+    for tokens in (1, 2, 9, 31, 600):
+        slots = torch.randint(-1, spec.slots, (tokens,), dtype=torch.int32)
+        slots[-1] = spec.slots - 1
+        x, got = noise(dtype, tokens, inputs), guarded_noise(dtype, tokens, sum(outputs))
+        before, want = got.clone(), got.clone()
+        ReferenceAdapter(spec, *ON).run(x, want, weights, slots)
+        x[slots <= 0] = torch.nan
+        CpuAdapter(spec, *ON).run(x, got, weights, slots)
+        assert_close(got, want, TOLERANCE[dtype], (spec, tokens))
+        assert got[slots <= 0].equal(before[slots <= 0])
+
+
+def test_adapters_refuse_a_slot_or_rank_that_they_have_no_room_for():
+    spec = AdapterSpec(dtype="float32", inputs=8, outputs=(8,), rank=4, slots=2)
+    kernel, weights = CpuAdapter(spec, *ON), random_adapters(spec)
+    x, result = torch.ones(2, 1, 8)
+    with pytest.raises(RuntimeError, match="no adapter slot 2"):
+        kernel.run(x, result, weights, torch.tensor([2], dtype=torch.int32))
+    weights.ranks[1] = 5
+    with pytest.raises(RuntimeError, match="rank 5"):
+        kernel.run(x, result, weights, torch.tensor([1], dtype=torch.int32))
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)

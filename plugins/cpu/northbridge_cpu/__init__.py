@@ -3,7 +3,8 @@
 from typing import Any
 
 from northbridge.backend import Communicator, Device, Kernel, hookimpl
-from northbridge_cpu.attention import CpuAttention
+from northbridge_cpu.adapters import CpuAdapter
+from northbridge_cpu.attention import CpuAttention, CpuEncoderAttention
 from northbridge_cpu.communicator import SharedMemory
 from northbridge_cpu.device import CpuDevice
 from northbridge_cpu.latent import CpuIndexer, CpuLatentAttention
@@ -37,6 +38,8 @@ def register_kernels() -> list[type[Kernel[Any]]]:
         CpuStateSpace,
         CpuLatentAttention,
         CpuIndexer,
+        CpuEncoderAttention,
+        CpuAdapter,
     ]
 
 

@@ -1,6 +1,6 @@
-"""Paged attention. csrc/cache.h describes the pages."""
+"""Paged attention, whose pages csrc/cache.h describes, and encoders' attention."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from northbridge.backend import (
     AttentionBatch,
     AttentionKernel,
     AttentionSpec,
+    EncoderAttentionKernel,
+    EncoderAttentionSpec,
     Hardware,
     TensorLayout,
     round_up,
@@ -19,14 +21,24 @@ from northbridge_cpu.cache import CACHE_TYPES, row_bytes, stored_number
 from northbridge_cpu.native import NUMBERS, Op
 
 _STRIP, _VECTOR_BYTES = 16, 64
+_VARIANTS = frozenset({"window", "soft_cap", "chunked", "sinks", "both_ways"})
 
 
 def _strip_tokens(page_size: int) -> int:
     return max(tokens for tokens in range(1, _STRIP + 1) if page_size % tokens == 0)
 
 
+def _head_bytes(head_size: int) -> int:
+    return 4 * (round_up(head_size, 32) + 32)
+
+
+def _panel_bytes(head_size: int, hardware: Hardware) -> int:
+    """A thread holds 256 queries with their totals, and 96 keys and values."""
+    return hardware.compute_units * 1024 * _head_bytes(head_size)
+
+
 class CpuAttention(Compiled, AttentionKernel):
-    features = DTYPES | CACHE_TYPES | {"head_size:*", "window", "soft_cap", "chunked", "sinks"}
+    features = DTYPES | CACHE_TYPES | _VARIANTS | {"head_size:*"}
 
     def __init__(self, spec: AttentionSpec, hardware: Hardware, device: torch.device) -> None:
         super().__init__(spec, hardware, device)
@@ -48,10 +60,9 @@ class CpuAttention(Compiled, AttentionKernel):
 
     @classmethod
     def workspace_bytes(cls, spec: AttentionSpec, hardware: Hardware, tokens: int) -> int:
-        threads, head_bytes = hardware.compute_units, 4 * (round_up(spec.head_size, 32) + 32)
-        partial_results = (tokens + 8 * threads) * spec.heads * head_bytes
-        # A thread holds 256 queries with their totals, and 96 keys and values.
-        return partial_results + threads * 1024 * head_bytes
+        partial_results = (tokens + 8 * hardware.compute_units) * spec.heads
+        partial_bytes = partial_results * _head_bytes(spec.head_size)
+        return partial_bytes + _panel_bytes(spec.head_size, hardware)
 
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, cache: Mapping[str, Tensor], step: AttentionBatch
@@ -65,5 +76,28 @@ class CpuAttention(Compiled, AttentionKernel):
             *(step.slots.data_ptr(), step.lengths.shape[0], step.page_table.stride(0)),
             *self._fixed,
             native.address(self.sinks),
+            native.address(step.ahead if self.spec.both_ways else None),
+        )
+        return out
+
+
+class CpuEncoderAttention(Compiled, EncoderAttentionKernel):
+    features = DTYPES | {"head_size:*"}
+
+    @classmethod
+    def workspace_bytes(cls, spec: EncoderAttentionSpec, hardware: Hardware, tokens: int) -> int:
+        # With segments of one token, each head of each is a task.
+        tasks = tokens * (spec.kv_heads + spec.heads)
+        return 32 * tasks + _panel_bytes(spec.head_size, hardware)
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, host_starts: Sequence[int]
+    ) -> Tensor:
+        spec, out = self.spec, native.empty(q.shape, q.dtype)
+        native.call(
+            Op.ENCODER_ATTENTION,
+            *(*native.heads(q), *native.heads(k), *native.heads(v)),
+            *(starts.data_ptr(), len(host_starts) - 1, out.data_ptr(), NUMBERS[spec.dtype]),
+            *(spec.heads, spec.kv_heads, spec.head_size, native.double(spec.scale)),
         )
         return out

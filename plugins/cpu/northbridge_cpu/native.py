@@ -57,6 +57,8 @@ class Op(IntEnum):
     STATE_SPACE = 16
     LATENT_ATTENTION = 17
     INDEXER = 18
+    ENCODER_ATTENTION = 19
+    ADAPTERS = 20
 
 
 class LibraryMissing(NorthbridgeError):

@@ -74,6 +74,30 @@ struct AttentionCall {
     Int heads, kv_heads, head_size, page_size, strip_tokens, window, chunked;
     double scale, soft_cap;
     const float* sinks;
+    const int32_t* ahead;  // Null where attention is causal.
+};
+
+struct EncoderAttentionCall {
+    Heads q, k, v;
+    const int32_t* starts;
+    Int segments;
+    void* out;
+    Number dtype;
+    Int heads, kv_heads, head_size;
+    double scale;
+};
+
+struct AdapterCall {
+    const void* x;
+    Int x_stride, tokens;
+    void* result;
+    const int32_t* token_slots;
+    Int slots_stride;
+    const void *down, *up;
+    const int32_t* ranks;
+    Number dtype;
+    Int inputs, rank, slots, projections;
+    const int64_t* widths;
 };
 
 struct NormCall {
@@ -214,6 +238,8 @@ struct Kernels {
     void (*state_space)(const StateSpaceCall&);
     void (*latent_attention)(const LatentAttentionCall&);
     void (*indexer)(const IndexerCall&);
+    void (*encoder_attention)(const EncoderAttentionCall&);
+    void (*adapters)(const AdapterCall&);
     // Adds `parts` arrays that lie `stride` bytes apart, in order.
     void (*sum)(Number dtype, const Byte* first, Int stride, Int parts, Int count, void* out);
     // Multiplies in registers alone and returns the operations done, to measure the peak rate.

@@ -1,7 +1,9 @@
 // Compiled once for each instruction set, with KERNELS naming the table that results.
 #include "activation.h"
+#include "adapters.h"
 #include "argmax.h"
 #include "attention_decode.h"
+#include "attention_encoder.h"
 #include "attention_prefill.h"
 #include "convolution.h"
 #include "indexer.h"
@@ -51,5 +53,5 @@ extern const Kernels KERNELS;
 const Kernels KERNELS = {
     linear, rows, moe, attention, norm, rotary, gated_activation,
     routing, argmax, convolution, delta_net, state_space, latent_attention, indexer,
-    sum, spin_arithmetic, read_memory,
+    encoder_attention, adapters, sum, spin_arithmetic, read_memory,
 };

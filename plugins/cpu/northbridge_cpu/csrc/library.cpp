@@ -47,7 +47,9 @@ enum class Op : Int {
     delta_net,
     state_space,
     latent_attention,
-    indexer
+    indexer,
+    encoder_attention,
+    adapters
 };
 
 const Kernels* chosen = &kernels_portable;
@@ -107,6 +109,9 @@ void run(Op op, const Arguments& arguments) {
         case Op::latent_attention:
             return chosen->latent_attention(arguments.as<LatentAttentionCall>());
         case Op::indexer: return chosen->indexer(arguments.as<IndexerCall>());
+        case Op::encoder_attention:
+            return chosen->encoder_attention(arguments.as<EncoderAttentionCall>());
+        case Op::adapters: return chosen->adapters(arguments.as<AdapterCall>());
 #if defined(__linux__)
         case Op::join: return join_group(arguments.as<Group>());
         case Op::all_reduce: return all_reduce(arguments.as<ReduceCall>(), *chosen);

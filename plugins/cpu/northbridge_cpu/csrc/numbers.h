@@ -70,6 +70,17 @@ struct Array {
         set_tail(*this, index, end, value);
     }
     INLINE float one(Int index) const { return get_tail(*this, index, index + 1)[0]; }
+    // Twice LANES bfloat16 elements, as they are stored.
+    INLINE Words pairs(Int index, Int end) const {
+        if (__builtin_expect(index + 2 * LANES <= end, 1)) return load<Words>(data + 2 * index);
+        Words held{};
+        if (index < end) std::memcpy(&held, data + 2 * index, 2 * (end - index));
+        return held;
+    }
+
+    INLINE void fetch(Int count) const {
+        for (Int i = 0; i < count * item_bytes(); i += 64) prefetch(data + i);
+    }
 
   private:
     OUTLINED static Floats get_tail(Array array, Int index, Int end) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstring>
+#include <utility>
 
 #include "calls.h"
 
@@ -77,6 +78,34 @@ INLINE Ints evens_first(Ints value) {
     UNROLL for (int i = 0; i < LANES / 8 * 8; i++)
         moved[i] = value[i / 8 * 8 + i % 4 * 2 + i / 4 % 2];
     return moved;
+}
+
+// Lane i of the result is lane PICKS[i] of `a` and `b` laid end to end.
+template <int... PICKS>
+INLINE Words pick_lanes(Words a, Words b) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, PICKS...);
+#else
+    return __builtin_shuffle(a, b, Words{PICKS...});
+#endif
+}
+
+// Seen as 2 x 2 blocks of side SIDE, a square swaps each upper right with its lower left.
+template <int SIDE, int... LANE>
+INLINE void swap_corners(Words* rows, std::integer_sequence<int, LANE...>) {
+    UNROLL for (int i = 0; i < LANES; i++) {
+        if (i & SIDE) continue;
+        const Words upper = rows[i], lower = rows[i + SIDE];
+        rows[i] = pick_lanes<(LANE & SIDE ? LANES + LANE - SIDE : LANE)...>(upper, lower);
+        rows[i + SIDE] = pick_lanes<(LANE & SIDE ? LANES + LANE : LANE + SIDE)...>(upper, lower);
+    }
+}
+
+// Of LANES rows, in place.
+template <int SIDE = LANES / 2>
+INLINE void transpose(Words* rows) {
+    swap_corners<SIDE>(rows, std::make_integer_sequence<int, LANES>{});
+    if constexpr (SIDE > 1) transpose<SIDE / 2>(rows);
 }
 
 // The bits of the nearest float with a narrower exponent and mantissa. The value must fit.

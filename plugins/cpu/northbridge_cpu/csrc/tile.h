@@ -1,4 +1,4 @@
-// The register tile under linear layers, experts and prefill attention.
+// The register tile under linear layers, experts, adapters and attention for many queries.
 //
 // A panel is PANEL outputs side by side: for each step along the inputs, one word an output. A word
 // is a float or a bfloat16 pair. A tile multiplies a panel by a few tokens, whose words are
@@ -101,6 +101,15 @@ INLINE void each_tile(Int tokens, const Use& use) {
     const uint32_t tiles = ceil_div(tokens, MAX), size = tokens / tiles, longer = tokens % tiles;
     for (Int index = 0, first = 0; index < tiles; first += size + (index < longer), index++)
         choose_count<MAX>(size + (index < longer), [&](auto count) { use(count, first, index); });
+}
+
+// sums[row][PANEL] = a panel times x[step][row], whose steps lie `stride` apart.
+template <bool PAIRS>
+void multiply_rows(const uint32_t* panel, const uint32_t* x, Int stride, Int steps, Int rows,
+                   float* sums, bool resume) {
+    each_tile<TILE_TOKENS>(rows, [&](auto count, Int first, Int) {
+        tile<PAIRS, count, 1>(panel, x + first, stride, steps, sums + first * PANEL, resume, {});
+    });
 }
 
 }  // namespace
