@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from northbridge.config import EngineConfig
+    from northbridge.engine.adapters import LoRARequest
     from northbridge.engine.params import SamplingParams, StructuredOutputsParams
     from northbridge.engine.results import CompletionOutput, RequestOutput
     from northbridge.errors import EngineError
@@ -16,6 +17,7 @@ __all__ = [
     "CompletionOutput",
     "EngineConfig",
     "EngineError",
+    "LoRARequest",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
@@ -29,6 +31,7 @@ _MODULES = {
     "CompletionOutput": "engine.results",
     "EngineConfig": "config",
     "EngineError": "errors",
+    "LoRARequest": "engine.adapters",
     "RequestOutput": "engine.results",
     "SamplingParams": "engine.params",
     "StructuredOutputsParams": "engine.params",

@@ -8,8 +8,6 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
-from tqdm.auto import tqdm
-
 from northbridge.chat import offline
 from northbridge.chat.conversation import Conversation
 from northbridge.chat.model import ChatModel
@@ -19,17 +17,17 @@ from northbridge.config import EngineConfig
 from northbridge.config.arguments import refuses_by_name
 from northbridge.engine.engine import Engine
 from northbridge.engine.params import SamplingParams
+from northbridge.engine.progress import gather
 from northbridge.engine.request import Request, make_request
 from northbridge.engine.results import RequestOutput, request_output
-from northbridge.engine.stream import Delta, Stream
 from northbridge.errors import EngineError, Refusal, RequestError, naming_prompt
+from northbridge.pooled import PoolingMethods
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Priority = int | Sequence[int] | None
 
-_PROGRESS_SECONDS = 0.2
 _PARSER_SETTINGS = ("tool_call_parser", "reasoning_parser")
 
 
@@ -39,7 +37,7 @@ class _Input(NamedTuple):
     cache_salt: str | None = None
 
 
-class LLM:
+class LLM(PoolingMethods):
     """A loaded model. Its keyword arguments are the engine's flags of `northbridge serve`."""
 
     def __init__(self, model: str, **settings: Any) -> None:
@@ -181,7 +179,7 @@ class LLM:
         total = sum(request.rules.params.n for request in requests)
         # Leaving the stream, by Ctrl-C too, aborts what is unfinished.
         with self.engine.start(requests) as stream:
-            merged = _gather(stream, total, use_tqdm)
+            merged = gather(stream, total, use_tqdm)
         # A request that failed on its own is returned as such, so as not to lose the others.
         if self.engine.fatal or not self._close.alive:
             raise EngineError(self.engine.fatal or "The engine has shut down.")
@@ -222,25 +220,6 @@ class LLM:
                 plan, salt = self.engine.plan, given.cache_salt
                 requests.append(make_request(given.ids, rules, plan, salt, priorities[index]))
         return requests
-
-
-def _gather(stream: Stream, total: int, use_tqdm: bool) -> dict[int, Delta]:
-    merged: dict[int, Delta] = {}
-    tokens = 0
-    with tqdm(total=total, desc="Generating", unit="output", disable=not use_tqdm) as bar:
-        finished = not total
-        while not finished:
-            finished = stream.finished.wait(_PROGRESS_SECONDS)
-            deltas = stream.take()
-            tokens += sum(len(delta.token_ids) for delta in deltas)
-            for delta in deltas:
-                delta.merge_into(merged)
-            elapsed = bar.format_dict["elapsed"] if use_tqdm else 0
-            if elapsed:
-                bar.set_postfix_str(f"{tokens / elapsed:.1f} tokens/s", refresh=False)
-                bar.update(sum(delta.finish_reason is not None for delta in deltas))
-                bar.refresh()
-    return merged
 
 
 def _show_progress_messages() -> None:

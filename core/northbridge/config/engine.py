@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from northbridge.config import vllm
+from northbridge.config.adapters import named_adapters
 from northbridge.config.options import option, options_of, read_options, unknown_setting
 from northbridge.errors import Refusal
 
@@ -13,9 +14,13 @@ logger = logging.getLogger(__name__)
 
 MODEL = "Model"
 CACHE = "Memory and KV cache"
+IMAGES = "Images"
+ADAPTERS = "LoRA adapters"
 SCHEDULING = "Scheduling"
 DEVICE = "Device and kernels"
 RANKS = "Parallelism and recovery"
+
+USUAL_IMAGES = 32
 
 _DTYPE_ALIASES = {
     "bf16": "bfloat16",
@@ -91,6 +96,35 @@ class EngineConfig:
         None, "Quantize the weights on load, by IPEX-LLM's names.", MODEL
     )
     seed: int | None = option(None, "Seeds the requests that bring no seed.", MODEL)
+    runner: Literal["auto", "generate", "pooling"] = option(
+        "auto", "pooling gives embeddings or scores. auto follows the model's files.", MODEL
+    )
+    pooler_config: dict[str, Any] = option(
+        {}, "Replaces the pooling that the model's files describe.", MODEL
+    )
+
+    language_model_only: bool = option(False, "Leave the vision tower out.", IMAGES)
+    limit_mm_per_prompt: dict[str, Any] = option(
+        {}, f"The most images in a prompt, as '{{\"image\": 4}}'. Left out: {USUAL_IMAGES}.", IMAGES
+    )
+    mm_processor_kwargs: dict[str, Any] = option(
+        {}, "Replaces settings of the image processor, such as max_pixels.", IMAGES
+    )
+    allowed_media_domains: tuple[str, ...] = option(
+        (), "The hosts from which images may be fetched. Left out: none.", IMAGES, metavar="HOST"
+    )
+
+    enable_lora: bool = option(False, "Keep room for LoRA adapters.", ADAPTERS)
+    lora_modules: tuple[str, ...] = option(
+        (),
+        "Adapters to serve, each a name and a folder or hub name.",
+        ADAPTERS,
+        metavar="NAME=PATH",
+    )
+    max_loras: int = option(4, "The most adapters in a step.", ADAPTERS, minimum=1, maximum=256)
+    max_lora_rank: int = option(
+        16, "The highest rank that an adapter may have.", ADAPTERS, minimum=1, maximum=512
+    )
 
     kv_cache_dtype: Literal[
         "auto", "fp8", "fp8_e4m3", "fp8_e5m2", "int8_per_token_head", "int4_per_token_head"
@@ -184,8 +218,25 @@ class EngineConfig:
             problem = known.problem(getattr(self, name))
             if problem:
                 problems.append(problem)
+        if type(self.image_limit) is not int or self.image_limit < 0:
+            problems.append(
+                "--limit-mm-per-prompt needs a whole number of images, as in '{\"image\": 4}'."
+            )
+        if self.lora_modules and not self.enable_lora:
+            problems.append("--lora-modules needs --enable-lora.")
+        try:
+            named_adapters(self.lora_modules)
+        except ValueError as error:
+            problems.append(str(error))
         if problems:
             raise Refusal(problems)
+
+    @property
+    def image_limit(self) -> int:
+        limit = self.limit_mm_per_prompt.get("image", USUAL_IMAGES)
+        if isinstance(limit, dict):
+            limit = limit.get("count", USUAL_IMAGES)
+        return 0 if self.language_model_only else limit
 
     @classmethod
     def from_kwargs(cls, /, **given: Any) -> Self:

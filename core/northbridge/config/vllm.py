@@ -80,21 +80,26 @@ IGNORED = (
         "served_model_name reasoning_parser otlp_traces_endpoint",
     ),
     Category(
-        "only text is served",
-        "language_model_only skip_mm_profiling disable_mm_preprocessor_cache "
+        "the plan sizes the vision tower's step and cache, and there is no video",
+        "skip_mm_profiling disable_mm_preprocessor_cache "
         "disable_chunked_mm_input interleave_mm_strings",
-        "limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb mm_processor_cache_type "
-        "mm_encoder_tp_mode media_io_kwargs allowed_local_media_path allowed_media_domains "
-        "video_pruning_rate",
+        "mm_processor_cache_gb mm_processor_cache_type "
+        "mm_encoder_tp_mode media_io_kwargs video_pruning_rate",
+    ),
+    Category("requests never read this machine's files", valued="allowed_local_media_path"),
+    Category(
+        "every adapter stays in the host's memory, and is split like the weights that it adapts",
+        "fully_sharded_loras specialize_active_lora",
+        "max_cpu_loras lora_extra_vocab_size",
     ),
 )
 
 REFUSED = (
     Category(
-        "LoRA is not supported. Merge the adapter into the model and serve that",
-        "enable_lora",
-        "lora_modules max_loras max_lora_rank",
-        r"lora|prompt_adapter",
+        "adapters are plain LoRA, in the model's dtype, on the decoder's linear layers",
+        "enable_tower_connector_lora",
+        "lora_dtype default_mm_loras lora_target_modules",
+        r"prompt_adapter",
     ),
     Category(
         "speculative decoding is not supported. Leave it out",
@@ -102,10 +107,10 @@ REFUSED = (
         pattern=r"^spec_|speculative|^ngram_",
     ),
     Category(
-        "embeddings, classification and scoring are not supported, only generating text",
-        "enable_prompt_embeds",
-        "task runner convert pooler_config override_pooler_config",
+        "a model generates text, embeds or scores. See --runner",
+        valued="task convert",
     ),
+    Category("prompts are text, token ids and images", "enable_prompt_embeds enable_mm_embeds"),
     Category(
         "experts are never moved or rebalanced, and ranks exchange sums rather than tokens",
         "enable_eplb",
@@ -164,8 +169,8 @@ REFUSED = (
 # The values with which a refused setting asks for nothing. Being off or empty always does.
 HARMLESS = {
     "task": ("auto", "generate"),
-    "runner": ("auto", "generate"),
     "convert": ("auto",),
+    "lora_dtype": ("auto",),
     "decode_context_parallel_size": ("1",),
     "prefill_context_parallel_size": ("1",),
     "nnodes": ("1",),
@@ -198,13 +203,18 @@ LISTS = {
     "cuda_graph_sizes",
     "cudagraph_capture_sizes",
     "ignore_patterns",
-    "allowed_media_domains",
     "collect_detailed_traces",
-    "lora_modules",
     "logits_processors",
     "kv_cache_dtype_skip_layers",
 }
-_RENAMED = ("worker_use_ray", "rope_scaling", "rope_theta", "device_memory_utilization")
+_RENAMED = (
+    "worker_use_ray",
+    "rope_scaling",
+    "rope_theta",
+    "device_memory_utilization",
+    "override_pooler_config",
+)
+_POOLING_TASKS = ("embed", "embedding", "score")
 NAMES = (*_CATEGORIES, *_RENAMED, "hf_token")
 
 
@@ -283,6 +293,15 @@ def _renamed(given: Mapping[str, Any], problems: list[str]) -> dict[str, Any]:
     options = dict(given)
     if "device_memory_utilization" in options:
         options["gpu_memory_utilization"] = options.pop("device_memory_utilization")
+    if "override_pooler_config" in options:
+        options["pooler_config"] = options.pop("override_pooler_config")
+    for name in ("task", "convert"):
+        if options.get(name) in _POOLING_TASKS:
+            del options[name]
+            options["runner"] = "pooling"
+    limits = options.get("limit_mm_per_prompt")
+    if isinstance(limits, str) and (counts := re.findall(r"(\w+)\s*=\s*(\d+)", limits)):
+        options["limit_mm_per_prompt"] = {kind: int(count) for kind, count in counts}
     if str(options.pop("worker_use_ray", False)).lower() not in _OFF:
         options["distributed_executor_backend"] = "ray"
     if options.get("data_parallel_backend") in ("mp", "ray"):

@@ -4,6 +4,9 @@ from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
 
+import numpy as np
+from numpy.typing import NDArray
+
 from northbridge.engine.sequence import Sequence
 from northbridge.engine.stats import Stats
 from northbridge.engine.stream import Delta, Stream, TokenScore
@@ -104,6 +107,14 @@ class Choice:
         elif reasoning.tokens >= budget:
             self._closing = self._closing or list(rules.reasoning_closing)
             sequence.mask = mask_of([self._closing.pop(0)], rules.vocab_size)
+
+    def end_with(self, pooled: NDArray[np.float32]) -> Delta:
+        delta = Delta(self._index, "", [], cached_tokens=self.sequence.cached_tokens)
+        if not np.isfinite(pooled).all():
+            cause = "The model's result for this text is not finite."
+            return delta.fail(EngineError(cause, "Serve it with --dtype float32 or bfloat16."))
+        delta.pooled, delta.finish_reason = pooled, "stop"
+        return delta
 
     def fail(self, problem: str) -> Delta:
         delta = Delta(self._index, "", [], cached_tokens=self.sequence.cached_tokens)

@@ -12,10 +12,13 @@ from typing import TYPE_CHECKING, Self
 
 from northbridge import registry
 from northbridge.config import EngineConfig
+from northbridge.engine.adapters import Adapter, Adapters
 from northbridge.engine.bad_words import BadWords
 from northbridge.engine.choice import Choice
 from northbridge.engine.defaults import Defaults, read_defaults
+from northbridge.engine.images import Images, make_reader
 from northbridge.engine.params import SamplingParams
+from northbridge.engine.prompt import Prompt
 from northbridge.engine.replicas import Replicas
 from northbridge.engine.request import Request, SamplingRules, make_request
 from northbridge.engine.sequence import Sequence
@@ -25,6 +28,7 @@ from northbridge.engine.text.loading import load_tokenizer
 from northbridge.engine.text.tokenizer import Tokenizer
 from northbridge.errors import ContextOverflow, EngineError, QueueFull, RequestError, naming_prompt
 from northbridge.execution.sampling.batch import Ranges
+from northbridge.modeling import ImageReader
 from northbridge.planning.plan import Plan
 from northbridge.workers.executor import Executor, RankMemory
 
@@ -33,6 +37,8 @@ if TYPE_CHECKING:
     from northbridge.engine.text.grammar import GrammarCompiler
 
 __all__ = ["Engine", "QueueFull", "ReplicaReport"]
+
+Prompts = abc.Sequence[Prompt | abc.Sequence[int]]
 
 _QUICK_TOKENS = 4096
 """A request with up to so many token ids is checked on the event loop."""
@@ -66,17 +72,24 @@ class Engine:
 
         tokenizer: Tokenizer | None = None
         defaults: Defaults | None = None
+        reader: ImageReader | None = None
 
         def load_front(plan: Plan) -> None:
-            nonlocal tokenizer, defaults
+            nonlocal tokenizer, defaults, reader
             with _loading_tokenizer:
                 tokenizer = load_tokenizer(plan.source, config)
+                reader = make_reader(plan, tokenizer)
             defaults = read_defaults(plan.source, config)
             meanwhile()
 
         executors = start_replicas(config, registry.installed(), load_front, on_phase)
         assert defaults is not None
-        self._attach(executors, tokenizer, defaults)
+        try:
+            self._attach(executors, tokenizer, defaults, reader)
+        except BaseException:
+            for executor in executors:
+                executor.close()
+            raise
 
     @classmethod
     def on(
@@ -84,11 +97,15 @@ class Engine:
     ) -> Self:
         """An engine on replicas whose workers are ready already."""
         engine = cls.__new__(cls)
-        engine._attach(executors, tokenizer, defaults)
+        engine._attach(executors, tokenizer, defaults, make_reader(executors[0].plan, tokenizer))
         return engine
 
     def _attach(
-        self, executors: abc.Sequence[Executor], tokenizer: Tokenizer | None, defaults: Defaults
+        self,
+        executors: abc.Sequence[Executor],
+        tokenizer: Tokenizer | None,
+        defaults: Defaults,
+        reader: ImageReader | None,
     ) -> None:
         self._owner = os.getpid()
         # A request must fit wherever it goes, and replicas' cards may differ.
@@ -97,6 +114,9 @@ class Engine:
         self.seats = sum(executor.plan.max_num_seqs for executor in executors)
         """How many sequences can run at once."""
         self.tokenizer = tokenizer
+        self.adapters = Adapters(self.plan)
+        blind = [executor.plan for executor in executors if executor.plan.images is None]
+        self.images = Images(blind[0], tokenizer) if blind else Images(self.plan, tokenizer, reader)
         self.default_sampling = defaults.sampling
         """Keyword arguments for SamplingParams, from the model's generation_config.json."""
         vocab_size = self.plan.vocab_size
@@ -149,9 +169,17 @@ class Engine:
             raise RequestError(f"{cause} Use token ids, or pass --tokenizer.", field)
         return self.tokenizer
 
+    def require_generator(self) -> None:
+        if pooling := self.plan.pooling:
+            gives = "embeddings: use /v1/embeddings or LLM.embed"
+            if pooling.task == "score":
+                gives = "scores: use /v1/rerank, /score or LLM.score"
+            raise RequestError(f"This model generates no text. It gives {gives}.", "model")
+
     def sampling_rules(self, params: SamplingParams) -> SamplingRules:
         """Checks the settings and compiles their grammar, in the caller's thread."""
         self._refuse_if_forked()
+        self.require_generator()
         params = replace(params)  # Checks it again, and keeps later changes out.
         if params.stop_strings:
             self.require_tokenizer("stop")
@@ -165,18 +193,41 @@ class Engine:
 
     def prepare(
         self,
-        prompts: abc.Sequence[abc.Sequence[int]],
+        prompts: Prompts,
         params: SamplingParams,
         *,
         cache_salt: str | None = None,
         priority: int = 0,
+        adapter: Adapter | None = None,
     ) -> list[Request]:
         """Checks prompts for one `start`. The context must have room for `max_tokens`."""
-        rules = self.sampling_rules(params)
-        requests = []
+        return self._requests(prompts, self.sampling_rules(params), cache_salt, priority, adapter)
+
+    def prepare_pooling(
+        self,
+        prompts: Prompts,
+        *,
+        cache_salt: str | None = None,
+        priority: int = 0,
+        adapter: Adapter | None = None,
+    ) -> list[Request]:
+        """The same for a model that pools. Each prompt gets one delta, which has `pooled`."""
+        params = SamplingParams(max_tokens=0, temperature=0, detokenize=False)
+        rules = SamplingRules(params, self.plan, frozenset(), None)
+        return self._requests(prompts, rules, cache_salt, priority, adapter)
+
+    def _requests(
+        self,
+        prompts: Prompts,
+        rules: SamplingRules,
+        cache_salt: str | None,
+        priority: int,
+        adapter: Adapter | None,
+    ) -> list[Request]:
+        params, requests = rules.params, []
         for index, prompt in enumerate(prompts):
             with naming_prompt(index, len(prompts)):
-                request = make_request(prompt, rules, self.plan, cache_salt, priority)
+                request = make_request(prompt, rules, self.plan, cache_salt, priority, adapter)
                 if request.max_tokens < (params.max_tokens or 0):
                     limit, length = self.plan.max_model_len, len(request.prompt)
                     raise ContextOverflow(limit, length, params.max_tokens, field="max_tokens")
@@ -199,16 +250,19 @@ class Engine:
 
     async def submit(
         self,
-        prompts: abc.Sequence[abc.Sequence[int]],
+        prompts: Prompts,
         params: SamplingParams,
         *,
         max_waiting: int | None = None,
         cache_salt: str | None = None,
         priority: int = 0,
+        adapter: Adapter | None = None,
     ) -> Stream:
         """`prepare`, in a thread if it may be slow, then `start`."""
         self._refuse_if_forked()
-        prepare = partial(self.prepare, prompts, params, cache_salt=cache_salt, priority=priority)
+        prepare = partial(
+            self.prepare, prompts, params, cache_salt=cache_salt, priority=priority, adapter=adapter
+        )
         lists = (*prompts, params.logit_bias, params.allowed_token_ids, params.stop_token_ids)
         if params.has_grammar:
             # Threads of their own, so that slow grammars hold up only other grammars.

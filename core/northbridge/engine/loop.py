@@ -14,6 +14,7 @@ from northbridge.engine.choice import Choice, record_tokens
 from northbridge.engine.grammar_work import GrammarWork
 from northbridge.engine.request import Request
 from northbridge.engine.scheduling.batching import ScheduledBatch, build_batch
+from northbridge.engine.scheduling.optional_inputs import add_optional_inputs
 from northbridge.engine.scheduling.scheduler import Scheduler
 from northbridge.engine.sequence import Sequence
 from northbridge.engine.stats import Stats
@@ -65,6 +66,8 @@ class Loop:
         self._idle_deaths = 0
         self._up_since = time.monotonic()
         self._barred = barred
+        plan = executor.plan
+        self._has_optional_inputs = bool(plan.images or plan.is_encoder or plan.config.enable_lora)
         self._grammars = GrammarWork(self._wake)
 
         self._mail = threading.Condition()
@@ -172,6 +175,10 @@ class Loop:
             if not (work.decodes or work.prefills):
                 break
             scheduled = build_batch(work, self.scheduler.cache, self.executor.plan.vocab_size)
+            if self._has_optional_inputs:
+                add_optional_inputs(
+                    scheduled.batch, scheduled.sequences, self.scheduler.cache, self.executor.plan
+                )
             scheduled.batch.sampling.barred = self._barred
             self._in_flight.append(scheduled)
             self.executor.submit(scheduled.batch)
@@ -251,6 +258,11 @@ class Loop:
         # A sequence may have ended while this step was in flight.
         choices = list(map(self._choices.get, scheduled.sampled))
         record_tokens(list(filter(None, choices)), self.stats, time.monotonic())
+        if result.pooled is not None:
+            for choice, pooled in zip(choices, result.pooled, strict=True):
+                if choice:
+                    self._deliver(choice, choice.end_with(pooled))
+            return
         scores = _sampled_scores(scheduled, result.scores) if result.scores else repeat(None)
         for choice, token, score in zip(choices, result.token_ids, scores, strict=False):
             if choice is None:

@@ -2,16 +2,19 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterable, Sequence, Set
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from northbridge.engine.adapters import Adapter
 from northbridge.engine.bad_words import BadWords
 from northbridge.engine.params import SamplingParams
+from northbridge.engine.prompt import PlacedPicture, Prompt
 from northbridge.engine.stream import TokenScore
 from northbridge.engine.text.masks import mask_of
 from northbridge.errors import ContextOverflow, RequestError
@@ -96,16 +99,35 @@ class Request:
     """As far as they have been computed."""
     priority: int = 0
     """Lower goes first."""
+    adapter: Adapter | None = None
+    token_types: Sequence[int] | None = None
+    pictures: Sequence[PlacedPicture] = ()
+    page_marks: Mapping[int, bytes] = field(default_factory=dict)
+    """What goes into a page's hash besides its tokens: the pictures that start on it."""
+    whole_spans: Sequence[range] = ()
+    """A step may not end inside one of these, since their tokens see those after them."""
+    axis_positions: NDArray[np.int64] | None = None
+    output_shift: int = 0
+    """With `axis_positions`, what is added to an output token's position on every axis."""
 
 
 def make_request(
-    prompt: Sequence[int], rules: SamplingRules, plan: Plan, salt: str | None, priority: int = 0
+    given: Prompt | Sequence[int],
+    rules: SamplingRules,
+    plan: Plan,
+    salt: str | None,
+    priority: int = 0,
+    adapter: Adapter | None = None,
 ) -> Request:
     """Checks the prompt. `max_tokens` is cut to what the context has room for."""
-    params = rules.params
+    params, given = rules.params, Prompt.of(given)
+    prompt = given.ids
     _check_priority(priority, plan)
     if params.truncate_prompt_tokens is not None:
         keep = tokens_to_keep(params.truncate_prompt_tokens, params.max_tokens, plan.max_model_len)
+        if given.pictures and keep < len(prompt):
+            name = "truncate_prompt_tokens"
+            raise RequestError(f"{name} cannot cut a prompt that has images. Shorten it.", name)
         prompt = prompt[-keep:]
     length = len(prompt)
     if not length:
@@ -115,28 +137,50 @@ def make_request(
     if room < least_room:
         raise ContextOverflow(plan.max_model_len, length, field="prompt")
     tokens = token_array(prompt, plan.vocab_size, "prompt")
-    root_hash = hash_root(salt, long_rotary=takes_long_rotary(plan, length))
-    sharing = plan.config.enable_prefix_caching
-    return Request(
+    root_hash = hash_root(salt, adapter, long_rotary=takes_long_rotary(plan, length))
+    request = Request(
         prompt=tokens,
         rules=rules,
         max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
         page_size=plan.page_size,
         salt=salt,
         root_hash=root_hash,
-        page_hashes=list(hash_pages(root_hash, tokens, plan.page_size)) if sharing else [],
+        page_hashes=[],
         prompt_scores=None if params.prompt_logprobs is None else [None],
         priority=int(priority),
+        adapter=adapter,
+        token_types=given.token_types,
+        whole_spans=[range(length)] if plan.whole_prompts else (),
     )
+    if given.pictures:
+        _add_pictures(request, given, plan)
+    if plan.caches_prefixes:
+        request.page_hashes += hash_pages(root_hash, tokens, request)
+    return request
+
+
+def _add_pictures(request: Request, prompt: Prompt, plan: Plan) -> None:
+    assert plan.images is not None
+    marks: defaultdict[int, bytes] = defaultdict(bytes)
+    for placed in prompt.pictures:
+        page, offset = divmod(placed.span.start, plan.page_size)
+        marks[page] += placed.digest + offset.to_bytes(4)
+    request.pictures, request.page_marks = prompt.pictures, marks
+    if plan.images.both_ways:
+        request.whole_spans = [placed.span for placed in prompt.pictures]
+    if plan.images.multi_axis:
+        request.axis_positions = prompt.axis_positions()
+        request.output_shift = int(request.axis_positions.max()) + 1 - len(prompt)
 
 
 def takes_long_rotary(plan: Plan, length: int) -> bool:
     return plan.long_prompt_threshold is not None and length > plan.long_prompt_threshold
 
 
-def hash_root(salt: str | None, *, long_rotary: bool) -> bytes:
+def hash_root(salt: str | None, adapter: Adapter | None, *, long_rotary: bool) -> bytes:
     """What, besides their tokens, decides the contents of a sequence's pages."""
-    return hashlib.sha256(ascii((long_rotary, salt)).encode()).digest()
+    weights = adapter.digest if adapter else None
+    return hashlib.sha256(ascii((long_rotary, salt, weights)).encode()).digest()
 
 
 def tokens_to_keep(asked: int, max_tokens: int | None, context: int) -> int:
@@ -157,12 +201,16 @@ def _check_priority(priority: object, plan: Plan) -> None:
 
 
 def hash_pages(
-    page_hash: bytes, tokens: "NDArray[np.int32] | array[int]", page_size: int
+    page_hash: bytes,
+    tokens: "NDArray[np.int32] | array[int]",
+    request: Request,
+    first_page: int = 0,
 ) -> Iterable[bytes]:
     """Hashes each full page that follows the one with `page_hash`, by all the tokens to its end."""
-    data, step = tokens.tobytes(), page_size * tokens.itemsize
-    for end in range(step, len(data) + 1, step):
-        page_hash = hashlib.sha256(page_hash + data[end - step : end]).digest()
+    data, step = tokens.tobytes(), request.page_size * tokens.itemsize
+    for page, end in enumerate(range(step, len(data) + 1, step), first_page):
+        mark = request.page_marks.get(page, b"")
+        page_hash = hashlib.sha256(page_hash + data[end - step : end] + mark).digest()
         yield page_hash
 
 

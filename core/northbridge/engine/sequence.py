@@ -92,7 +92,7 @@ class Sequence:
     def choose_rotary(self, *, long: bool) -> None:
         """For while it holds no pages, since the other rotary gives every key another value."""
         self.admitted_length = self.length
-        root_hash = hash_root(self.request.salt, long_rotary=long)
+        root_hash = hash_root(self.request.salt, self.request.adapter, long_rotary=long)
         if root_hash != self._root_hash:
             self._root_hash, self.hashes = root_hash, []
 
@@ -102,8 +102,25 @@ class Sequence:
             hashes += self.request.page_hashes
         if len(hashes) < end:
             tokens = self.tokens[len(hashes) * size : end * size]
-            hashes += hash_pages(hashes[-1] if hashes else self._root_hash, tokens, size)
+            before = hashes[-1] if hashes else self._root_hash
+            hashes += hash_pages(before, tokens, self.request, len(hashes))
         return hashes[start:end]
+
+    def chunk_within(self, tokens: int) -> int:
+        """The most of its next `tokens` that a step may compute, which may be none."""
+        end = self.computed + tokens
+        for span in self.request.whole_spans:
+            if span.start < end < span.stop:
+                return max(0, span.start - self.computed)
+        return tokens
+
+    @property
+    def least_chunk(self) -> int:
+        """The fewest tokens with which it can go on."""
+        for span in self.request.whole_spans:
+            if self.computed in span:
+                return span.stop - self.computed
+        return 1
 
     @property
     def uncomputed(self) -> int:

@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from northbridge.errors import NorthbridgeError
 
 FinishReason = Literal["stop", "length", "error"]
@@ -44,6 +47,8 @@ class Delta:
     error: NorthbridgeError | None = None
     reasoning_tokens: int = 0
     """In chat, of all the choice's tokens so far."""
+    pooled: NDArray[np.float32] | None = None
+    """From a model that pools, on a prompt's only delta: what its head gave."""
 
     def fail(self, error: NorthbridgeError) -> Self:
         self.finish_reason, self.stop_reason, self.error = "error", str(error), error

@@ -2,18 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from northbridge.backend import Draws
 from northbridge.execution.sampling.batch import SamplingBatch
+from northbridge.modeling.pictures import Picture
 from northbridge.modeling.step import StepInputs
 
 StateCopy = tuple[int | None, int]
 """The source and the target, as slots of recurrent state. A source of None gives zeros."""
+AdapterLoad = tuple[int, bytes]
+"""A slot, and the adapter to write there."""
 Message = dict[str, Any]
+
+
+class PictureUse(NamedTuple):
+    """Some of a picture's features, from its token `first` on, go to these rows of the step."""
+
+    digest: bytes
+    first: int
+    rows: list[int]
+    picture: Picture | None = None
+    """Set if the workers do not have its features yet."""
+    evicted: Sequence[bytes] = ()
+    """The pictures whose features make room for those."""
 
 
 @dataclass(kw_only=True)
@@ -29,7 +44,9 @@ class Batch(StepInputs[list[int], bytes]):
 
     decodes: int
     state_copies: Sequence[StateCopy] = ()
-    """Made in order, before the step."""
+    adapter_loads: Sequence[AdapterLoad] = ()
+    pictures: Sequence[PictureUse] = ()
+    """Each of these three is followed in order, before the step."""
     sample_rows: list[int]
     """The tokens whose successors are sampled, in rising order."""
     sampling: SamplingBatch

@@ -8,11 +8,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from northbridge.backend import Encoding, MoESpec, PackedWeight, Spec, torch_dtype
+from northbridge.backend import (
+    AdapterSpec,
+    AdapterWeights,
+    Encoding,
+    MoESpec,
+    PackedWeight,
+    Spec,
+    torch_dtype,
+)
 from northbridge.checkpoint.weights import RandomWeights, Weights
 from northbridge.errors import NorthbridgeError
 from northbridge.execution.kernels import KernelMaker
+from northbridge.modeling.adapters import LinearAdapters
 from northbridge.modeling.parts import (
+    AdapterPart,
     ExpertsPart,
     KernelChoice,
     LinearPart,
@@ -52,6 +62,7 @@ class Loading:
     """The tensors that were loaded, or the kernels that took them."""
     states: list[State] = field(default_factory=list)
     states_by_block: dict[str, State] = field(default_factory=dict)
+    adapters: list[LinearAdapters] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
 
@@ -68,6 +79,7 @@ class Loader(Supplier):
         self._shares = iter(record.of_type(Share))
         self._expert_shares = iter(record.of_type(ExpertShares))
         self._choices = {(c.interface, c.asked): c for c in record.of_type(KernelChoice)}
+        self._adapter_parts = record.of_type(AdapterPart)
 
     def split(self, total: int) -> Share:
         share = next(self._shares, None)
@@ -102,6 +114,20 @@ class Loader(Supplier):
         kernel = self._holding_kernel(part.choice)
         kernel.load(weight, bias)
         return LoadedLinear(kernel, weight, bias)
+
+    def adapters(self, part: LinearPart) -> LinearAdapters | None:
+        matrices = tuple(matrix for matrix in part.matrices if matrix.rows)
+        planned = next((each for each in self._adapter_parts if each.matrices == matrices), None)
+        if planned is None:
+            return None
+        spec = planned.choice.spec
+        assert isinstance(spec, AdapterSpec)
+        layouts = spec.weight_layout().items()
+        weights = {name: self._keep(layout.empty(self.device).zero_()) for name, layout in layouts}
+        kernel = self.kernel(planned.choice)
+        adapters = LinearAdapters(self.root, planned, kernel, AdapterWeights(**weights))
+        self._loading.adapters.append(adapters)
+        return adapters
 
     def experts(self, part: ExpertsPart) -> Any:
         self._expect(part)

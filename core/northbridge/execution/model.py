@@ -9,10 +9,11 @@ from northbridge.execution.batch import StateCopy
 from northbridge.execution.held_bytes import held_bytes
 from northbridge.execution.kernels import KernelMaker
 from northbridge.execution.loader import Loading
+from northbridge.execution.pictures import PictureEncoder
 from northbridge.execution.stack import LoadedStack, layers_to_rehearse
 from northbridge.modeling import PagedState, RecurrentState
-from northbridge.modeling.family import DECODER, stacks_of
-from northbridge.modeling.fields import find_family, read_config
+from northbridge.modeling.family import DECODER, TOWER, stacks_of
+from northbridge.modeling.fields import find_family, make_family
 from northbridge.modeling.supplier import ALONE, Collectives, Settings
 from northbridge.planning.plan import Plan
 from northbridge.registry import Registry
@@ -60,12 +61,18 @@ class Model:
             collectives=collectives,
         )
         family_class = find_family(plan.model_config, registry.families)
-        stacks = stacks_of(family_class(read_config(plan.model_config, family_class)))
+        image_processor = plan.images.processor if plan.images else None
+        family = make_family(family_class, plan.model_config, plan.pooling, image_processor)
+        stacks = stacks_of(family)
         for blueprint in plan.ranks[rank].blueprint.stacks:
             layers = layers_to_rehearse(blueprint) if rehearsal else blueprint.layers
             stack = stacks[blueprint.name]
             loaded_stacks[blueprint.name] = LoadedStack(stack, blueprint, loading, layers)
         self.decoder = loaded_stacks[DECODER]
+        self.pictures: PictureEncoder | None = None
+        if family.tower and TOWER in loaded_stacks:
+            self.pictures = PictureEncoder(family.tower, loaded_stacks[TOWER])
+        self.adapters = loading.adapters
         self.states = loading.states
         self.notices = loading.notices
         """What loading found that the user should know."""

@@ -40,9 +40,9 @@ class PaddedRunner(Runner):
         step, sample_rows = upload_step(padded, self._pools, device)
         if self._tensor_link:
             self._share(step.token_ids)
-        received = None
-        if not self._decoder.is_first:
-            received = self._receive(self._empty(shape.tokens, self._plan.stage_width))
+        received = self._begin(batch, step)
+        if self._plan.pooling and self._decoder.is_last:
+            return self._pool(batch, step, received, sample_rows)
         hidden = self._decoder.forward(step, received)
         if not self._decoder.is_last:
             self._pass_on(hidden)

@@ -6,13 +6,16 @@ import torch
 from torch import Tensor
 
 from northbridge.backend import Communicator, Device, torch_dtype
+from northbridge.execution.adapters import load_adapter
 from northbridge.execution.batch import Batch
 from northbridge.execution.capture import CapturedDecodes
 from northbridge.execution.kernels import KernelMaker, Watch
 from northbridge.execution.model import Model
 from northbridge.execution.packing import upload_step
+from northbridge.execution.pooling import pooled_rows, reduce_texts
 from northbridge.execution.sampling.batch import SamplingBatch, StepResult
 from northbridge.execution.sampling.sampler import Sampler, score_prompts
+from northbridge.modeling import Step
 from northbridge.planning.plan import Plan
 from northbridge.registry import Registry
 
@@ -43,7 +46,7 @@ class Runner:
         self._decoder, self._pools = self.model.decoder, plan.pool_counts
         self._leads = own.tensor_rank == 0
         self._sampler = None
-        if self._leads and self._decoder.is_last:
+        if self._leads and own.sampling:
             self._sampler = Sampler(*map(make_kernel, own.sampling))
         # Where kernels compile, warming up has to reach the last layer at every size.
         self._may_drop_rows = self._decoder.is_last and not device.compiles
@@ -53,8 +56,11 @@ class Runner:
         must_share = self._resolve(batch)
         if batch.state_copies:
             self.model.copy_state(batch.state_copies)
+        for slot, data in batch.adapter_loads:
+            load_adapter(self.model.adapters, slot, data)
         only_decodes = batch.decodes == len(batch.lengths) and batch.sampling.prompts is None
-        if self.captured and only_decodes and batch.decodes <= self.captured.buckets[-1]:
+        replayable = only_decodes and not batch.pictures
+        if self.captured and replayable and batch.decodes <= self.captured.buckets[-1]:
             result = self._replay(self.captured, batch, must_share)
         else:
             result = self._compute(batch, must_share)
@@ -73,9 +79,9 @@ class Runner:
         step, sample_rows = upload_step(batch, self._pools, self._torch_device)
         if must_share:
             self._share(step.token_ids)
-        received = None
-        if not self._decoder.is_first:
-            received = self._receive(self._empty(len(batch.token_ids), self._plan.stage_width))
+        received = self._begin(batch, step)
+        if self._plan.pooling and self._decoder.is_last:
+            return self._pool(batch, step, received, sample_rows)
         some_rows = 0 < len(batch.sample_rows) < len(batch.token_ids)
         drops_rows = some_rows and self._may_drop_rows and batch.sampling.prompts is None
         hidden = self._decoder.forward(step, received, sample_rows if drops_rows else None)
@@ -96,6 +102,33 @@ class Runner:
             del logits
         result.prompt_scores = score_prompts(hidden, head, batch.sampling)
         return result if self._sampler else None
+
+    def _begin(self, batch: Batch, step: Step) -> Tensor | None:
+        """The first stage encodes any pictures, and the others get the hidden states so far."""
+        if not self._decoder.is_first:
+            return self._receive(self._empty(len(step.token_ids), self._plan.stage_width))
+        if batch.pictures:
+            assert self.model.pictures is not None
+            self.model.pictures.fill(step, batch.pictures)
+        return None
+
+    def _pool(
+        self, batch: Batch, step: Step, received: Tensor | None, last_rows: Tensor
+    ) -> StepResult | None:
+        assert self._plan.pooling is not None
+        method = self._plan.pooling.method
+        rows = pooled_rows(method, step, last_rows)
+        if rows is None:
+            pooled = reduce_texts(method, self._decoder.forward(step, received), step)
+        elif self._may_drop_rows and 0 < len(rows) < len(step.token_ids):
+            pooled = self._decoder.forward(step, received, rows)
+        else:
+            pooled = self._decoder.forward(step, received).index_select(0, rows)
+        result = StepResult([])
+        if len(pooled):
+            results = self._decoder.head(pooled, step).float().cpu()
+            result.pooled = results[: len(batch.sample_rows)].numpy()
+        return result if self._leads else None
 
     def _replay(
         self, captured: CapturedDecodes, batch: Batch, must_share: bool

@@ -52,7 +52,8 @@ class LoadedStack:
         for layer in self._layers[:-1]:
             x, residual = layer(x, residual, step)
         step.wanted_rows = rows
-        x, residual = self._layers[-1](x, residual, step)
+        if self._layers:  # A vision tower may be no more than its two ends.
+            x, residual = self._layers[-1](x, residual, step)
         x, residual = step.drop_unwanted_rows(x, residual)
         if rows is not None and len(x) != len(rows):
             raise ValueError("the last layer read all of the step's tokens after dropping some")

@@ -1,9 +1,11 @@
 """The model API: all that a family needs, be it built in or a plugin's."""
 
+from northbridge.checkpoint.pooling import Pooling
 from northbridge.modeling.blocks.attention import Attention, QueryGrowth, Rotary
 from northbridge.modeling.blocks.convolution import GatedConvolution
 from northbridge.modeling.blocks.delta_net import DeltaHeads, GatedDeltaNet
 from northbridge.modeling.blocks.embedding import Embedding
+from northbridge.modeling.blocks.encoder_attention import EncoderAttention, Segments
 from northbridge.modeling.blocks.head import LogitsHead
 from northbridge.modeling.blocks.indexer import Indexer, SharedIndexer
 from northbridge.modeling.blocks.latent_attention import LatentAttention, LatentHeads
@@ -17,12 +19,14 @@ from northbridge.modeling.blocks.wide_norm import norms_across_heads
 from northbridge.modeling.builder import Builder
 from northbridge.modeling.config import FULL, SLIDING, Config, Heads
 from northbridge.modeling.family import Family
+from northbridge.modeling.pictures import ImageReader, Picture, ReadImage
 from northbridge.modeling.rope import Rope
 from northbridge.modeling.shares import Share
 from northbridge.modeling.stack import Block, Layer, Stack
 from northbridge.modeling.state import PagedState, RecurrentState
 from northbridge.modeling.step import Step
 from northbridge.modeling.stored_experts import ExpertForm, ExpertModules
+from northbridge.modeling.tower import VisionTower
 from northbridge.modeling.vocabulary import Vocabulary
 
 __all__ = [
@@ -36,6 +40,7 @@ __all__ = [
     "DecoderLayer",
     "DeltaHeads",
     "Embedding",
+    "EncoderAttention",
     "ExpertForm",
     "ExpertModules",
     "Family",
@@ -44,6 +49,7 @@ __all__ = [
     "GatedDeltaNet",
     "GatedMlp",
     "Heads",
+    "ImageReader",
     "Indexer",
     "LatentAttention",
     "LatentHeads",
@@ -57,17 +63,22 @@ __all__ = [
     "Norm",
     "PagedState",
     "PerLayerEmbedding",
+    "Picture",
+    "Pooling",
     "QueryGrowth",
+    "ReadImage",
     "RecurrentState",
     "Rope",
     "Rotary",
     "Router",
     "ScaledLayer",
+    "Segments",
     "Share",
     "SharedIndexer",
     "SingleLayer",
     "Stack",
     "Step",
+    "VisionTower",
     "Vocabulary",
     "WithPerLayerInput",
     "WithSharedExpert",

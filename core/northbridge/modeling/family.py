@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from northbridge.checkpoint.pooling import Pooling
 from northbridge.errors import NorthbridgeError
 from northbridge.modeling.blocks.attention import Attention
 from northbridge.modeling.blocks.embedding import Embedding
@@ -12,13 +13,16 @@ from northbridge.modeling.blocks.head import LogitsHead
 from northbridge.modeling.blocks.layer import DecoderLayer
 from northbridge.modeling.blocks.mlp import GatedMlp
 from northbridge.modeling.blocks.norm import Norm, NormKind
+from northbridge.modeling.blocks.pooled_head import decoder_pooled_head
 from northbridge.modeling.builder import Builder
 from northbridge.modeling.config import Config
 from northbridge.modeling.stack import Block, Layer, Stack
 from northbridge.modeling.step import Step
+from northbridge.modeling.tower import VisionTower
 from northbridge.modeling.vocabulary import Vocabulary
 
 DECODER = "decoder"
+TOWER = "vision tower"
 MOST_LAYERS = 4096
 
 
@@ -46,6 +50,12 @@ class Family(Stack):
     norm_kind: NormKind = "rms"
     mlp_name: str = "mlp"
 
+    is_encoder: ClassVar[bool] = False
+    """Its tokens see those after them, so it takes texts whole and cannot generate."""
+    pooling: Pooling | None = None
+    tower: VisionTower | None = None
+    """These two are set before any block is built, if the model pools or is to take images."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.layer_count = config.size("num_hidden_layers", most=MOST_LAYERS)
@@ -60,6 +70,11 @@ class Family(Stack):
     def other_stacks(self) -> Mapping[str, Stack]:
         """Stacks beside the decoder, such as an encoder, by the names that `b.stack` takes."""
         return {}
+
+    def vision_tower(self, whole: Config, processor: Config) -> VisionTower | None:
+        """Takes all of a config.json that has a `vision_config`, and the image processor's
+        settings, which are empty if only a plan is wanted and the files have none."""
+        return None
 
     def embedding(self, b: Builder) -> Callable[[Step], Tensor]:
         return Embedding(b, self.vocabulary)
@@ -88,11 +103,18 @@ class Family(Stack):
         width, bias = config.size("intermediate_size"), config.flag("mlp_bias")
         return GatedMlp(b, self.hidden_size, width, config.activation(), bias=bias)
 
-    def final_norm(self, b: Builder) -> Norm:
+    def final_norm(self, b: Builder) -> Norm | None:
         return self.residual_norm(b.at("norm"))
 
     def head(self, b: Builder) -> Block:
         return LogitsHead(b, self.vocabulary)
+
+    def pooled_head(self, b: Builder, pooling: Pooling) -> Block:
+        """From [texts, hidden_size] to each one's embedding, not yet normalized, or its logit."""
+        return decoder_pooled_head(b, self.vocabulary, pooling)
+
+    def ending(self, b: Builder) -> Block:
+        return self.pooled_head(b, self.pooling) if self.pooling else self.head(b)
 
     def norm(self, b: Builder, width: int, *, weight: str | None = "weight") -> Norm:
         return Norm(b, width, self._norm_eps(), kind=self.norm_kind, weight=weight)
@@ -118,4 +140,7 @@ def check_layer_types(config: Config, layers: int) -> None:
 
 def stacks_of(family: Family) -> dict[str, Stack]:
     """In the order in which they are built, so that the decoder can ask for the others."""
-    return {**family.other_stacks(), DECODER: family}
+    stacks = dict(family.other_stacks())
+    if family.tower:
+        stacks[TOWER] = family.tower
+    return stacks | {DECODER: family}

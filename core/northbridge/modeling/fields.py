@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from northbridge.checkpoint.pooling import Pooling
 from northbridge.errors import Refusal
 from northbridge.modeling.config import FULL, SLIDING, Config
 from northbridge.modeling.family import Family
@@ -77,6 +78,8 @@ _WITHOUT_EFFECT = re.compile(
     r"_.*|.*_(token_ids?|token_index|config|version|pdrop|dropout)|(output|summary|unsloth)_.*"
     r"|architectures|model_type|auto_map|use_cache|cache_implementation|initializer_range"
     r"|pretraining_tp|router_aux_loss_coef|router_jitter_noise|reorder_and_upcast_attn|n_ctx"
+    r"|classifier_from_token|is_original_qwen3_reranker|is_matryoshka|matryoshka_dimensions"
+    r"|num_labels|sentence_transformers|sbert_ce_default_activation_function"
     r"|task_specific_params|max_window_layers|mm_tokens_per_image|vision_soft_tokens_per_image"
     r"|id2label|label2id|return_dict|chunk_size_feed_forward|problem_type|gradient_checkpointing"
     # Older releases of transformers wrote all of their generation settings into config.json.
@@ -104,7 +107,9 @@ def find_family(raw: Mapping[str, Any], families: Sequence[type[Family]]) -> typ
     by_both = [family for family in by_type if family in by_class]
     if by_both:
         return by_both[0]
-    if by_type and (by_class or not architectures):
+    # Any family's layers can be saved bare, or with a head that scores.
+    pools = any(name.endswith(("Model", "ForSequenceClassification")) for name in architectures)
+    if by_type and (by_class or pools or not architectures):
         return by_type[0]
     if by_class and model_type is None:
         return by_class[0]
@@ -120,6 +125,20 @@ def find_family(raw: Mapping[str, Any], families: Sequence[type[Family]]) -> typ
     else:
         problem += f". These families are: {', '.join(family.name for family in families)}."
     raise Refusal([f'{problem} A plugin can add it: see "Adding a model" in the docs.'])
+
+
+def make_family(
+    kind: type[Family],
+    raw: Mapping[str, Any],
+    pooling: Pooling | None,
+    image_processor: Mapping[str, Any] | None = None,
+) -> Family:
+    """With an image processor's settings it gets its vision tower, if the family has one."""
+    family = kind(read_config(raw, kind))
+    family.pooling = pooling
+    if image_processor is not None:
+        family.tower = family.vision_tower(Config(raw), Config(image_processor))
+    return family
 
 
 def read_config(raw: Mapping[str, Any], family: type[Family]) -> Config:

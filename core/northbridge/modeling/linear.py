@@ -8,6 +8,7 @@ from torch import Tensor
 
 from northbridge.backend import LinearKernel, LinearSpec, ModuleRole
 from northbridge.errors import NorthbridgeError
+from northbridge.modeling.adapters import LinearAdapters
 from northbridge.modeling.parts import LinearPart, Matrix
 from northbridge.modeling.shares import Share
 from northbridge.modeling.step import Step
@@ -17,15 +18,29 @@ Size = int | Share
 Run = Callable[[Tensor], Tensor]
 
 
+@dataclass(frozen=True, slots=True)
+class Product:
+    """Matrices that run as one, and their adapters."""
+
+    run: Run
+    adapters: LinearAdapters | None = None
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        result = self.run(x)
+        if self.adapters:
+            self.adapters.add(x, result, step)
+        return result
+
+
 class Linear:
     """If its inputs are a share, its result is summed over the ranks."""
 
-    def __init__(self, run: Run, all_reduce: Run | None) -> None:
-        self._run = run
+    def __init__(self, product: Product, all_reduce: Run | None) -> None:
+        self._product = product
         self._all_reduce = all_reduce
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        result = self._run(x)
+        result = self._product(x, step)
         return self._all_reduce(result) if self._all_reduce else result
 
 
@@ -33,7 +48,7 @@ class FusedLinear:
     """Several projections of one input. Those that are stored alike run as one."""
 
     def __init__(
-        self, groups: Sequence[tuple[Run, list[int]]], biases: Sequence[Tensor | None]
+        self, groups: Sequence[tuple[Product, list[int]]], biases: Sequence[Tensor | None]
     ) -> None:
         self._groups = groups
         self.biases = biases
@@ -41,8 +56,8 @@ class FusedLinear:
 
     def __call__(self, x: Tensor, step: Step) -> list[Tensor]:
         results: list[Tensor] = []
-        for run, widths in self._groups:
-            results += run(x).split_with_sizes(widths, -1)
+        for product, widths in self._groups:
+            results += product(x, step).split_with_sizes(widths, -1)
         return results
 
 
@@ -89,12 +104,13 @@ def build_linear(
     shape = sum(heights), _total(inputs)
     whole = scope.matrix(name, shape, role=role, bias=bias, transposed=transposed)
     pieces = zip(cut_apart(whole, heights), sizes, strict=True)
-    run, _ = _load_or_skip(scope, [Projection.cut(piece, inputs, size) for piece, size in pieces])
+    projections = [Projection.cut(piece, inputs, size) for piece, size in pieces]
+    product, _ = _load_or_skip(scope, projections)
     if isinstance(inputs, Share):
         scope.count_activations(inputs.size)
-        return Linear(run, scope.all_reduce)
+        return Linear(product, scope.all_reduce)
     scope.count_activations(sum(_local(size) for size in sizes))
-    return Linear(run, None)
+    return Linear(product, None)
 
 
 def build_fused_linear(
@@ -120,8 +136,8 @@ def build_fused_linear(
     biases: list[Tensor | None] = []
     for group in _fusable_groups(projections):
         widths = [_local(projection.outputs) for projection in group]
-        run, joined_bias = _load_or_skip(scope, group)
-        groups.append((run, widths))
+        product, joined_bias = _load_or_skip(scope, group)
+        groups.append((product, widths))
         biases += [None] * len(group) if joined_bias is None else joined_bias.split(widths)
         scope.count_activations(sum(widths))
     return FusedLinear(groups, biases)
@@ -173,13 +189,14 @@ def _note_uses(scope: Scope, group: Sequence[Projection], spec: LinearSpec) -> N
             note_use(use(share=outputs, spec_at=partial(with_outputs, outputs)))
 
 
-def _load_or_skip(scope: Scope, group: Sequence[Projection]) -> tuple[Run, Tensor | None]:
+def _load_or_skip(scope: Scope, group: Sequence[Projection]) -> tuple[Product, Tensor | None]:
     """The call and the bias. A rank that holds no unit needs no kernel."""
     if all(projection.is_empty for projection in group):
         width = sum(_local(projection.outputs) for projection in group)
-        return lambda x: x.new_zeros((len(x), width)), None
-    loaded: LoadedLinear = scope.supplier.linear(linear_part(scope, group))
-    return loaded.kernel.run, loaded.bias
+        return Product(lambda x: x.new_zeros((len(x), width))), None
+    part = linear_part(scope, group)
+    loaded: LoadedLinear = scope.supplier.linear(part)
+    return Product(loaded.kernel.run, scope.supplier.adapters(part)), loaded.bias
 
 
 def _fusable_groups(projections: Sequence[Projection]) -> list[list[Projection]]:

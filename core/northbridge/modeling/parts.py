@@ -94,6 +94,15 @@ class LinearPart:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AdapterPart:
+    """Room for adapters on the matrices of a `LinearPart`."""
+
+    choice: KernelChoice
+    matrices: tuple[Matrix, ...]
+    weights: tuple[TensorLayout, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExpertsPart:
     choice: KernelChoice
     matrices: tuple[Matrix, ...]
@@ -155,6 +164,7 @@ class SharedPart:
 Part = (
     KernelChoice
     | LinearPart
+    | AdapterPart
     | ExpertsPart
     | TablePart
     | TensorPart

@@ -38,11 +38,16 @@ class Stack(ABC):
     def layer(self, b: Builder, index: int) -> Layer: ...
 
     @abstractmethod
-    def final_norm(self, b: Builder) -> Norm: ...
+    def final_norm(self, b: Builder) -> Norm | None:
+        """With None, the head is given the last layer's term and residual added up."""
 
     @abstractmethod
     def head(self, b: Builder) -> Block:
         """What the stack ends in: logits for a decoder, and otherwise whatever pooling it likes."""
+
+    def ending(self, b: Builder) -> Block:
+        """The head that is built, for a stack that has more than one."""
+        return self.head(b)
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class Ends:
         embedding = final_norm = head = None
         # The head comes first, since a tied embedding reads its rows from there.
         if layers.stop == stack.layer_count:
-            final_norm, head = stack.final_norm(b), stack.head(b)
+            final_norm, head = stack.final_norm(b), stack.ending(b)
         if layers.start == 0:
             embedding = stack.embedding(b)
         return cls(embedding, final_norm, head)

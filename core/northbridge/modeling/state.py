@@ -38,6 +38,7 @@ class PagedState(State):
             decodes=step.decodes,
             host_query_starts=step.host_query_starts,
             host_lengths=step.host_lengths,
+            ahead=step.ahead[0] if step.ahead else None,
         )
 
 

@@ -11,10 +11,13 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from torch import Tensor
 
+from northbridge.modeling.pictures import Picture
+
 Integers = TypeVar("Integers")
 Table = TypeVar("Table")
 Result = TypeVar("Result")
-PoolKind = Literal["paged", "recurrent"]
+PoolKind = Literal["paged", "recurrent", "axes", "both_ways", "token_types", "adapters"]
+"""What a plan has some number of, often none, with an input for each."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,10 @@ class Input:
 
 
 def _input(*arguments: Any, **keywords: Any) -> Any:
-    return field(metadata={"input": Input(*arguments, **keywords)})
+    declared = Input(*arguments, **keywords)
+    if declared.pools:
+        return field(default_factory=list, metadata={"input": declared})
+    return field(metadata={"input": declared})
 
 
 @dataclass(kw_only=True)
@@ -48,6 +54,14 @@ class StepInputs(Generic[Integers, Table]):
     slots: list[Integers] = _input("int64", "token", pools="paged")
     """Where each token goes, as page * page_size + offset."""
     state_slots: list[Integers] = _input("int64", "sequence", pools="recurrent")
+    axis_positions: list[Integers] = _input("int64", "token", pools="axes")
+    """Time, height and width, if images have a multi-axis rotary. Text has them all alike."""
+    ahead: list[Integers] = _input("int32", "token", pools="both_ways")
+    """How many of the tokens after it are of the same picture."""
+    token_types: list[Integers] = _input("int64", "token", pools="token_types")
+    """For an encoder: which text of a pair each token is from."""
+    adapter_slots: list[Integers] = _input("int32", "token", padding=-1, pools="adapters")
+    """-1 for the model with no adapter."""
 
     def declared_values(self) -> Iterator[tuple[Input, Any]]:
         """Every input with its value, in the order in which `make_inputs` asks for them."""
@@ -69,7 +83,7 @@ def make_inputs(pools: Mapping[PoolKind, int], make: Callable[[Input], Any]) -> 
         if declared.pools is None:
             arguments[name] = make(declared)
         else:
-            arguments[name] = [make(declared) for _ in range(pools[declared.pools])]
+            arguments[name] = [make(declared) for _ in range(pools.get(declared.pools, 0))]
     return arguments
 
 
@@ -88,6 +102,11 @@ class Step(StepInputs[Tensor, Tensor]):
     """What blocks leave for later layers of the same pipeline stage."""
     carried: Tensor | None = None
     """What the embedding gave beyond the hidden state, which every stage's layers may read."""
+    image_rows: Tensor | None = None
+    image_features: Tensor | None = None
+    """If the step has image tokens: their int64 rows, and what the vision tower gave for each."""
+    picture: Picture | None = None
+    """For a vision tower, which reads none of the other inputs. Its arrays are on the host."""
     _results: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, compute: Callable[[Self], Result]) -> Result:
@@ -103,6 +122,7 @@ class Step(StepInputs[Tensor, Tensor]):
         rows, self.wanted_rows = self.wanted_rows, None
         if rows is None:
             return x, residual
+        self.adapter_slots = [slots.index_select(0, rows) for slots in self.adapter_slots]
         if residual is not None:
             residual = residual.index_select(0, rows)
         return x.index_select(0, rows), residual

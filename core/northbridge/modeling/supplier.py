@@ -10,6 +10,7 @@ from torch import Tensor
 
 from northbridge.backend import CacheType, DType, ModuleRole, PackedWeight, Spec, torch_dtype
 from northbridge.checkpoint.scheme import Scheme
+from northbridge.modeling.adapters import AdapterRoom, LinearAdapters
 from northbridge.modeling.parts import (
     ExpertsPart,
     KernelChoice,
@@ -42,6 +43,7 @@ class Settings:
     """The longest sequence that a kernel can meet, padding included."""
     whole_experts: bool | None = None
     """Ranks hold whole experts rather than slices. None leaves it to each layer's sizes."""
+    adapters: AdapterRoom | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +114,10 @@ class Supplier(ABC):
     @abstractmethod
     def linear(self, part: LinearPart, instead: Sequence[Matrix] = ()) -> LoadedLinear:
         """`instead` has matrices of the same sizes, to be read in place of the part's own."""
+
+    def adapters(self, part: LinearPart) -> LinearAdapters | None:
+        """Room for adapters on a linear layer, if the plan has any there."""
+        return None
 
     @abstractmethod
     def experts(self, part: ExpertsPart) -> Any: ...

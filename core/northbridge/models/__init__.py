@@ -5,6 +5,7 @@ from northbridge.modeling import Family
 from northbridge.models.cohere2 import Cohere2
 from northbridge.models.deepseek_v3 import DeepseekV3
 from northbridge.models.deepseek_v32 import DeepseekV32, GlmMoeDsa
+from northbridge.models.encoders import ENCODERS
 from northbridge.models.gemma2 import Gemma2
 from northbridge.models.gemma3 import Gemma3
 from northbridge.models.gemma4 import Gemma4, Gemma4Unified
@@ -81,4 +82,5 @@ def register_families() -> list[type[Family]]:
         Starcoder2,
         GptOss,
         Gpt2,
+        *ENCODERS,
     ]

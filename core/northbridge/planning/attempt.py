@@ -1,7 +1,7 @@
 """One attempt at a Plan for one config."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from northbridge.backend import (
@@ -17,7 +17,8 @@ from northbridge.checkpoint.scheme import Scheme
 from northbridge.checkpoint.source import ModelSource
 from northbridge.config import EngineConfig
 from northbridge.errors import NorthbridgeError
-from northbridge.modeling.family import stacks_of
+from northbridge.modeling.adapters import AdapterRoom
+from northbridge.modeling.family import TOWER, stacks_of
 from northbridge.modeling.parts import KernelChoice
 from northbridge.modeling.supplier import Settings
 from northbridge.planning import footprint, memory
@@ -27,8 +28,14 @@ from northbridge.planning.devices import DeviceChoice
 from northbridge.planning.flags import choose_dtype, choose_limits, flag_problems
 from northbridge.planning.kernels import Chooser, Excluded
 from northbridge.planning.outline import Outline
-from northbridge.planning.plan import PagePool, Plan, RankPlan
+from northbridge.planning.plan import ImagePlan, PagePool, Plan, RankPlan
 from northbridge.planning.problems import Problem, Unplannable, one_line, size
+from northbridge.planning.spans import (
+    check_step_holds,
+    image_plan,
+    takes_whole_prompts,
+    tokens_together,
+)
 from northbridge.planning.stacks import Stage, SurveyedStack
 from northbridge.registry import Registry
 
@@ -113,13 +120,16 @@ class Attempts:
         cards = devices.hardware * count if devices.unlimited else devices.hardware[first:][:count]
         notices = [*self.registry.problems, *self.registry.notices, *devices.notices]
         notices += model.scheme.notices
-        length = config.max_model_len or outline.max_positions
-        bounds = Bounds(length, choose_limits(config, cards, length, notices))
+        length = config.max_model_len or outline.usual_context
+        together = tokens_together(outline, length)
+        bounds = Bounds(length, choose_limits(config, cards, length, notices, together))
         excluded = self.excluded
         if buckets := devices.device.buckets:
             bounds = within_buckets(bounds, buckets, page_size, config, notices)
             excluded = {**excluded, **self._device_samplers()}
         length, limits = bounds.context, bounds.limits
+        check_step_holds(outline, length, limits.tokens)
+        images = image_plan(outline, length, limits.tokens)
         cache_type = "fp8_e4m3" if config.kv_cache_dtype == "fp8" else config.kv_cache_dtype
         settings = Settings(
             scheme=model.scheme,
@@ -130,10 +140,11 @@ class Attempts:
             planned_context=length,
             max_context=bounds.padded_context,
             whole_experts=config.enable_expert_parallel,
+            adapters=_adapter_room(config),
         )
         chooser = Chooser(config, self.registry, cards[0].device, excluded, bounds.padded)
         try:
-            ranks = list(self._ranks(config, model, cards, settings, chooser))
+            ranks = list(self._ranks(config, model, cards, settings, chooser, images))
         except NorthbridgeError as error:
             # The same blocks were built whole, so it is this split that one of them declines.
             raise Unplannable(Problem(one_line(error), {"tensor_parallel_size": 1})) from None
@@ -145,6 +156,7 @@ class Attempts:
             raise Unplannable(*problems)
 
         capture = devices.device.captures and not config.enforce_eager and not buckets
+        capture = capture and not outline.family.pooling  # It has no decodes.
         within_steps = communicator if config.tensor_parallel_size > 1 else None
         if capture and (culprits := _uncapturable(ranks, within_steps)):
             capture = False
@@ -154,6 +166,8 @@ class Attempts:
                 f"The reference runs {culprits}, in shapes that follow the data and not the "
                 "buckets. The device may therefore compile while it serves."
             )
+        if buckets and images:
+            notices.append("Images are not padded to buckets, so the device may compile for them.")
         return Plan(
             config=config,
             source=self.source,
@@ -179,6 +193,10 @@ class Attempts:
             communicators_passed_over=passed_over,
             capture=capture,
             buckets=bounds.buckets,
+            images=images,
+            pooling=outline.family.pooling,
+            is_encoder=outline.family.is_encoder,
+            whole_prompts=takes_whole_prompts(outline),
             remarks=tuple(dict.fromkeys(notices)),
         )
 
@@ -194,18 +212,27 @@ class Attempts:
         cards: Sequence[Hardware],
         settings: Settings,
         chooser: Chooser,
+        images: ImagePlan | None,
     ) -> Iterator[RankPlan]:
         across, family = config.tensor_parallel_size, self.outline.family
         vocab_size = family.vocabulary.size
         windows = _pool_windows(self.outline, settings.context)
         for stage, layers in enumerate(model.stacks[-1].stages(config.pipeline_parallel_size)):
             group = cards[stage * across : (stage + 1) * across]
-            blueprints = _stage_blueprints(model, Stage(layers, group), settings, chooser)
+            blueprints = _stage_blueprints(
+                model, Stage(layers, group, chooser.limits.tokens), settings, chooser, images
+            )
+            features = 0
+            if images and stage == 0:
+                features = footprint.feature_bytes(images, chooser.limits, settings.dtype)
             for tensor_rank, (card, blueprint) in enumerate(zip(group, blueprints, strict=True)):
                 rank = stage * across + tensor_rank
                 sampling: tuple[KernelChoice, ...] = ()
-                if layers.stop == family.layer_count:
+                if layers.stop == family.layer_count and not family.pooling:
                     sampling = _sampling_kernels(chooser, settings, vocab_size, card)
+                step_bytes = footprint.activation_bytes(
+                    blueprint, sampling, chooser.limits, settings.dtype, vocab_size
+                )
                 machine, replicas_here = self._machine(config, rank)
                 yield RankPlan(
                     rank=rank,
@@ -215,9 +242,7 @@ class Attempts:
                     replicas_here=replicas_here,
                     hardware=card,
                     weight_bytes=footprint.weight_bytes(blueprint),
-                    activation_bytes=footprint.activation_bytes(
-                        blueprint, sampling, chooser.limits, settings.dtype, vocab_size
-                    ),
+                    activation_bytes=step_bytes + features,
                     page_bytes=tuple(footprint.page_bytes(blueprint, window) for window in windows),
                     slot_bytes=footprint.slot_bytes(blueprint),
                     blueprint=blueprint,
@@ -240,6 +265,10 @@ def _passed_over(plan: Plan) -> set[tuple[str, str]]:
     return {(choice.interface, name) for choice in choices for name, _ in choice.passed_over}
 
 
+def _adapter_room(config: EngineConfig) -> AdapterRoom | None:
+    return AdapterRoom(config.max_loras, config.max_lora_rank) if config.enable_lora else None
+
+
 def _pool_windows(outline: Outline, length: int) -> tuple[int | None, ...]:
     """A window that no sequence can outgrow is no window. Every model has at least one pool."""
     windows: list[int | None] = []
@@ -250,15 +279,21 @@ def _pool_windows(outline: Outline, length: int) -> tuple[int | None, ...]:
 
 
 def _stage_blueprints(
-    model: _StoredModel, stage: Stage, settings: Settings, chooser: Chooser
+    model: _StoredModel,
+    stage: Stage,
+    settings: Settings,
+    chooser: Chooser,
+    images: ImagePlan | None,
 ) -> list[Blueprint]:
     """One for each rank. Stacks other than the decoder are whole, on the first stage."""
     *others, decoder = model.stacks
     by_stack = []
     if stage.layers.start == 0:
         for other in others:
-            whole = Stage(range(other.stack.layer_count), stage.cards)
-            by_stack.append(other.blueprints(whole, settings, chooser))
+            whole = replace(stage, layers=range(other.stack.layer_count))
+            if images and other.name == TOWER:
+                whole = replace(whole, tokens=images.most_tokens * images.patches_per_token)
+            by_stack.append(other.blueprints(whole, replace(settings, adapters=None), chooser))
     by_stack.append(decoder.blueprints(stage, settings, chooser))
     return [Blueprint(stacks) for stacks in zip(*by_stack, strict=True)]
 

@@ -46,7 +46,7 @@ def compare_cards(config: EngineConfig, registry: Registry) -> Comparison:
     attempts = prepare_attempts(replace(config, hardware=None), registry, hardware=cards[:1])
     if problems := list(flag_problems(config, attempts.outline, None)):
         raise Refusal([problem.text for problem in problems])
-    context = config.max_model_len or attempts.outline.max_positions
+    context = config.max_model_len or attempts.outline.usual_context
     configs = {_AS_GIVEN: replace(config, max_model_len=context)}
     stored_quantized = attempts.outline.model_config.get("quantization_config")
     if not (stored_quantized or config.quantization or config.load_in_low_bit):

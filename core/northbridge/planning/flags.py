@@ -85,11 +85,14 @@ def choose_dtype(
 
 
 def choose_limits(
-    config: EngineConfig, cards: Sequence[Hardware], length: int, notices: list[str]
+    config: EngineConfig, cards: Sequence[Hardware], length: int, notices: list[str], together: int
 ) -> StepLimits:
+    """`together` is how many tokens one step should be able to take whole."""
     usual = _usual_limits(min(cards, key=lambda card: card.memory_bytes))
     sequences = config.max_num_seqs or usual.sequences
-    tokens = config.max_num_batched_tokens or max(sequences, min(usual.tokens, sequences * length))
+    tokens = config.max_num_batched_tokens or max(
+        sequences, together, min(usual.tokens, sequences * length)
+    )
     if config.max_num_seqs and sequences > tokens:
         notices.append(f"A step of {tokens} tokens holds {tokens} sequences, not {sequences}.")
     return StepLimits(min(sequences, tokens), tokens)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from northbridge.backend import DType, TensorLayout, torch_dtype
 from northbridge.modeling.parts import (
+    AdapterPart,
     ExpertsPart,
     KernelChoice,
     LinearPart,
@@ -14,7 +15,7 @@ from northbridge.modeling.parts import (
 )
 from northbridge.planning.blueprint import Blueprint, Record
 from northbridge.planning.kernels import StepLimits
-from northbridge.planning.plan import SCORED_ROWS
+from northbridge.planning.plan import SCORED_ROWS, ImagePlan
 
 _FLOAT32_BYTES = 4
 # The sampler's temporaries, for each logit that it works on.
@@ -26,7 +27,7 @@ def weights(record: Record) -> Iterator[TensorLayout]:
     for part in record.parts:
         if isinstance(part, LinearPart | ExpertsPart):
             yield from part.choice.weights
-        elif isinstance(part, TablePart):
+        elif isinstance(part, TablePart | AdapterPart):
             yield from part.weights
         elif isinstance(part, TensorPart):
             yield part.layout
@@ -67,18 +68,26 @@ def activation_bytes(
 ) -> int:
     """A bound on the largest step's peak, with the logits where the rank has `sampling` kernels."""
     element = torch_dtype(dtype).itemsize
-    hidden_size = max(stack.hidden_size for stack in blueprint.stacks)
+    hidden_values = max(stack.tokens * stack.hidden_size for stack in blueprint.stacks)
     # The input, the residual and two terms, and a norm's three float32 temporaries.
-    stream = limits.tokens * hidden_size * (4 * element + 3 * _FLOAT32_BYTES)
+    stream = hidden_values * (4 * element + 3 * _FLOAT32_BYTES)
     # What is carried is held as received and as sent on.
     stream += limits.tokens * 2 * blueprint.decoder.carried_size * element
-    peak = max(_record_bytes(record, limits.tokens) for record in blueprint.records())
+    peak = 0
+    for stack in blueprint.stacks:
+        peak = max(peak, *(_record_bytes(record, stack.tokens) for record in stack.records))
     if sampling:
         # Logits are held as computed, and then as gathered or as scaled in float32.
         head = limits.logit_rows * vocab_size * (element + _FLOAT32_BYTES)
         head += _record_bytes(blueprint.decoder.ends, limits.logit_rows)
         peak = max(peak, head, _sampling_bytes(sampling, limits, vocab_size))
     return stream + peak
+
+
+def feature_bytes(images: ImagePlan, limits: StepLimits, dtype: DType) -> int:
+    """The pictures' features that are kept, and a step's share of them in pieces and joined."""
+    tokens = images.cached_tokens + 2 * limits.tokens
+    return tokens * images.feature_size * torch_dtype(dtype).itemsize
 
 
 def _sampling_bytes(kernels: Sequence[KernelChoice], limits: StepLimits, vocab_size: int) -> int:

@@ -125,7 +125,7 @@ def _grown(plan: Plan, budgets: Sequence[Budget]) -> list[int]:
     """The most pages that fit, up to what full sequences and as much again of prefixes can use."""
     least = _needed_pages(plan, plan.max_model_len)
     whole = plan.max_num_seqs * ceil_div(plan.max_model_len, plan.page_size)
-    useful = 1 + whole * (2 if plan.config.enable_prefix_caching else 1)
+    useful = 1 + whole * (2 if plan.caches_prefixes else 1)
     most = _page_limits(plan)
     if not cache_is_given(plan):
         most = [min(limit, useful) for limit in most]

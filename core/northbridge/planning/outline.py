@@ -6,13 +6,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from northbridge.checkpoint.pooling import read_pooling
 from northbridge.checkpoint.scheme import Scheme
+from northbridge.checkpoint.source import ModelSource
 from northbridge.config import EngineConfig
 from northbridge.errors import NorthbridgeError, Refusal
 from northbridge.modeling import Family, Rope
 from northbridge.modeling.config import LARGEST_SIZE
 from northbridge.modeling.family import stacks_of
-from northbridge.modeling.fields import find_family, read_config, review
+from northbridge.modeling.fields import find_family, make_family, review
 from northbridge.modeling.parts import PagedPart, Part
 from northbridge.modeling.shares import HeadShares
 from northbridge.planning.stacks import SurveyedStack
@@ -23,6 +25,7 @@ from northbridge.registry import Registry
 class Outline:
     model_config: Mapping[str, Any]
     """config.json, with any overrides."""
+    image_processor: Mapping[str, Any] | None
     family: Family
     max_positions: int
     fewest_heads: int | None
@@ -32,13 +35,27 @@ class Outline:
     stored_dtype: str | None
     unknown_fields: tuple[str, ...]
 
+    @property
+    def usual_context(self) -> int:
+        pooling = self.family.pooling
+        if pooling and pooling.max_length:
+            return min(pooling.max_length, self.max_positions)
+        return self.max_positions
 
-def read_outline(raw: Mapping[str, Any], config: EngineConfig, registry: Registry) -> Outline:
+
+def read_outline(
+    source: ModelSource,
+    raw: Mapping[str, Any],
+    config: EngineConfig,
+    registry: Registry,
+    image_processor: Mapping[str, Any] | None = None,
+) -> Outline:
     """Raises a Refusal that names everything in config.json that cannot be honoured."""
     family_class = find_family(raw, registry.families)
+    pooling = read_pooling(source, config, raw, is_encoder=family_class.is_encoder)
     problems: list[str] = []
     with _noting_config_errors(family_class.name, problems):
-        family = family_class(read_config(raw, family_class))
+        family = make_family(family_class, raw, pooling, image_processor)
         refused, unknown_fields = review(raw, family)
         problems += refused
         stated_positions = family.config.size("max_position_embeddings")
@@ -51,6 +68,7 @@ def read_outline(raw: Mapping[str, Any], config: EngineConfig, registry: Registr
     heads = [part.query.total for part in parts if isinstance(part, HeadShares)]
     return Outline(
         model_config=raw,
+        image_processor=image_processor,
         family=family,
         max_positions=max(stated_positions, min(reach, LARGEST_SIZE)),
         fewest_heads=min(heads, default=None),

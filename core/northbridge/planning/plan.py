@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from northbridge.backend import Buckets, CacheType, DType, Hardware, Spec, ceil_div
+from northbridge.checkpoint.pooling import Pooling
 from northbridge.checkpoint.scheme import Scheme
 from northbridge.checkpoint.source import ModelSource
 from northbridge.config import EngineConfig
@@ -43,6 +44,20 @@ class Shrinkage:
 
     def __str__(self) -> str:
         return f"The context shrinks to {self.tokens:,} tokens. {self.shortage}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImagePlan:
+    processor: Mapping[str, Any] = field(repr=False, compare=False)
+    """The image processor's settings, from which the tower is built again."""
+    most_tokens: int
+    """Of one picture, which is the tower's largest step."""
+    patches_per_token: int
+    cached_tokens: int
+    """The workers keep the features of this many."""
+    feature_size: int
+    both_ways: bool
+    multi_axis: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +123,13 @@ class Plan:
     capture: bool
     buckets: Buckets | None = None
     """Those of the device that this plan's steps can reach."""
+    images: ImagePlan | None = None
+    why_no_images: str | None = None
+    """Set if the model's vision tower was wanted, and had to be left out."""
+    pooling: Pooling | None = None
+    is_encoder: bool = False
+    whole_prompts: bool = False
+    """A prompt is computed in one step and from its start, as an encoder or a mean needs."""
     remarks: tuple[str, ...]
     shrinkage: Shrinkage | None = None
 
@@ -119,7 +141,19 @@ class Plan:
 
     @property
     def pool_counts(self) -> dict[PoolKind, int]:
-        return {"paged": len(self.pools), "recurrent": 1 if self.state_slots else 0}
+        images = self.images
+        return {
+            "paged": len(self.pools),
+            "recurrent": 1 if self.state_slots else 0,
+            "axes": 3 if images and images.multi_axis else 0,
+            "both_ways": 1 if images and images.both_ways else 0,
+            "token_types": 1 if self.is_encoder else 0,
+            "adapters": 1 if self.config.enable_lora else 0,
+        }
+
+    @property
+    def caches_prefixes(self) -> bool:
+        return self.config.enable_prefix_caching and not self.whole_prompts
 
     def whole_experts(self) -> list[ExpertShares]:
         """Each rank's shares in the layers whose experts are held whole."""

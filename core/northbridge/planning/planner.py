@@ -8,11 +8,14 @@ from northbridge.backend import Hardware
 from northbridge.checkpoint.scheme import Scheme
 from northbridge.checkpoint.source import ModelSource, resolve
 from northbridge.config import EngineConfig
+from northbridge.config.adapters import named_adapters
 from northbridge.errors import NorthbridgeError, Refusal
 from northbridge.modeling.shorthand import misspelt_fields
+from northbridge.planning.adapters import fit_adapter
 from northbridge.planning.attempt import Attempts
 from northbridge.planning.devices import DeviceChoice, choose_device
 from northbridge.planning.flags import flag_problems
+from northbridge.planning.images import NoTower, plan_with_tower, text_only, wants_tower
 from northbridge.planning.inventory import take_inventory
 from northbridge.planning.kernels import Excluded
 from northbridge.planning.offers import diagnose
@@ -42,10 +45,13 @@ def make_plan(
     attempts = _attempts(config, registry, hardware, source or resolve(config), problems)
     attempts.machines, attempts.excluded, attempts.replica = machines, excluded or {}, replica
     try:
-        plan = attempts.plan(config)
+        plan = _with_or_without_tower(attempts, config)
     except Unplannable:
         raise _diagnosed_refusal(config, attempts, problems) from None
     flaws, notices = take_inventory(plan)
+    for path in named_adapters(config.lora_modules).values():
+        with _noting_errors(problems):
+            fit_adapter(plan, path)
     if problems or flaws:
         raise _refusal([*problems, *_texts(flaws)])
     notices += _model_notices(attempts.outline, plan)
@@ -63,6 +69,15 @@ def prepare_attempts(
     return attempts
 
 
+def _with_or_without_tower(attempts: Attempts, config: EngineConfig) -> Plan:
+    if not wants_tower(attempts, config):
+        return attempts.plan(config)
+    try:
+        return plan_with_tower(attempts, config)
+    except NoTower as reason:
+        return text_only(attempts.plan(config), str(reason))
+
+
 def _attempts(
     config: EngineConfig,
     registry: Registry,
@@ -74,7 +89,7 @@ def _attempts(
     raw = source.model_config(config.hf_overrides)
     outline = devices = headers = None
     with _noting_errors(problems):
-        outline = read_outline(raw, config, registry)
+        outline = read_outline(source, raw, config, registry)
     with _noting_errors(problems):
         devices = _devices(config, registry, hardware)
     if outline and config.load_format != "dummy":

@@ -10,9 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from northbridge.backend import Hardware, PackedWeight, Spec, ceil_div, round_up
+from northbridge.backend import (
+    AdapterKernel,
+    AdapterSpec,
+    Hardware,
+    LinearSpec,
+    PackedWeight,
+    Spec,
+    ceil_div,
+    round_up,
+)
 from northbridge.errors import NorthbridgeError
 from northbridge.modeling.parts import (
+    AdapterPart,
     ExpertsPart,
     KernelChoice,
     LinearPart,
@@ -143,24 +153,46 @@ class RankRecorder(Recorder):
         root: str,
         rank: int,
         cards: Sequence[Hardware],
+        tokens: int,
         chooser: Chooser,
         uses: Mapping[int, Sequence[ShareUse]],
     ) -> None:
         """`cards` are those of the stage's ranks, and `uses` come from a survey of the layer."""
         super().__init__(settings, root, rank, len(cards))
         self._cards = cards
+        self._tokens = tokens
         self._chooser = chooser
         self._uses = uses
 
     def choose(self, interface: str, spec: Spec, *, for_logits: bool = False) -> KernelChoice:
-        limits = self._chooser.limits
-        tokens = limits.logit_rows if for_logits else limits.tokens
+        tokens = self._chooser.limits.logit_rows if for_logits else self._tokens
         choice = self._chooser.choose(interface, spec, self._cards[self.rank], tokens)
         self.note(choice)
         return choice
 
     def kernel(self, choice: KernelChoice) -> Any:
         return self._chooser.kernel_class(choice)
+
+    def adapters(self, part: LinearPart) -> None:
+        room, linear = self.settings.adapters, part.choice.spec
+        assert isinstance(linear, LinearSpec)
+        # A stack's ends, which have no root, run on other rows than the step's tokens.
+        if room is None or not self.root or part.matrices[0].role != "linear":
+            return
+        spec = AdapterSpec(
+            dtype=linear.dtype,
+            inputs=linear.inputs,
+            outputs=tuple(height for height in part.heights if height),
+            rank=room.rank,
+            slots=room.slots,
+        )
+        self.note(
+            AdapterPart(
+                choice=self.choose(AdapterKernel.interface, spec),
+                matrices=tuple(matrix for matrix in part.matrices if matrix.rows),
+                weights=tuple(spec.weight_layout().values()),
+            )
+        )
 
     def _cut(self, total: int) -> tuple[list[range], int]:
         uses = self._uses.get(self._share_count, ())

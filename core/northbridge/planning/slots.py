@@ -40,7 +40,7 @@ def fit_slots(plan: Plan, free: Sequence[int] | None) -> Plan:
         problem = Problem(text, {"max_num_seqs": affordable}, of_memory=True)
         raise Unplannable(problem, closest=plan)
     useful = sequences
-    if plan.config.enable_prefix_caching:
+    if plan.caches_prefixes:
         useful = sequences * _SLOTS_PER_SEQUENCE + _SLOTS_FOR_SHARED_TEXT
     slots = 1 + max(sequences, min(affordable, useful))
     return replace(_with_slots(plan, slots), max_num_seqs=sequences)

@@ -25,6 +25,7 @@ class Stage:
     layers: range
     cards: Sequence[Hardware]
     """One for each of its ranks."""
+    tokens: int
 
 
 class SurveyedStack:
@@ -33,7 +34,7 @@ class SurveyedStack:
     def __init__(
         self, name: str, stack: Stack, scheme: Scheme, registry: Registry, *, multimodal: bool
     ) -> None:
-        self._name, self.stack, self._registry = name, stack, registry
+        self.name, self.stack, self._registry = name, stack, registry
         self._prefix = _find_prefix(stack, scheme, multimodal)
         self._layer_prefix = self._prefix + stack.layer_prefix
         # Which layers are alike depends on how they are stored, and on no other setting.
@@ -93,10 +94,12 @@ class SurveyedStack:
         kinds = [self._records(each, stage, settings, chooser) for each in layers_by_kind.values()]
         return [
             StackBlueprint(
-                name=self._name,
+                name=self.name,
                 hidden_size=self.stack.hidden_size,
                 carried_size=self.stack.carried_size,
+                tokens=stage.tokens,
                 prefix=self._prefix,
+                other_prefixes=self.stack.prefixes,
                 layer_prefix=self._layer_prefix,
                 layers=stage.layers,
                 ends=ends[rank],
@@ -116,7 +119,9 @@ class SurveyedStack:
         self._build(survey, index, stage.layers)
         records = []
         for rank in range(len(stage.cards)):
-            recorder = RankRecorder(settings, root, rank, stage.cards, chooser, survey.uses)
+            recorder = RankRecorder(
+                settings, root, rank, stage.cards, stage.tokens, chooser, survey.uses
+            )
             self._build(recorder, index, stage.layers)
             record = Record(
                 layers=tuple(layers),
@@ -148,8 +153,8 @@ class SurveyedStack:
 def _find_prefix(stack: Stack, scheme: Scheme, multimodal: bool) -> str:
     """The prefix that the headers show or, with no headers, the likeliest."""
     for prefix in stack.prefixes:
-        first_layer = prefix + stack.layer_prefix.format(0)
-        if any(name.startswith(first_layer) for name in scheme.headers or ()):
+        start = prefix + stack.layer_prefix.format(0) if stack.layer_count else prefix
+        if any(name.startswith(start) for name in scheme.headers or ()):
             return prefix
     if multimodal:
         for prefix in stack.prefixes:

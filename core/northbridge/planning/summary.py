@@ -60,7 +60,7 @@ def _rank_rows(plan: Plan) -> Iterator[Sequence[str]]:
 
 
 def _amounts(rank: RankPlan) -> tuple[str, ...]:
-    heads = rank.blueprint.of_type(HeadShares)
+    heads = [each for kind in rank.blueprint.decoder.records for each in kind.of_type(HeadShares)]
     cache_bytes = rank.kv_bytes + rank.state_bytes
     used = {"#": rank.weight_bytes, "=": cache_bytes, "+": rank.activation_bytes}
     total = rank.hardware.memory_bytes
@@ -129,7 +129,9 @@ def _grouped_by_reason(passed_over: dict[str, str]) -> list[str]:
 def _capacity_rows(plan: Plan) -> Iterator[Sequence[str]]:
     length = plan.max_model_len
     fits = f"{length:,} tokens; the cache holds {plan.concurrency(length):,} of that length"
-    if length > _ORDINARY_LENGTH:
+    if plan.is_encoder:
+        fits = f"{length:,} tokens"
+    elif length > _ORDINARY_LENGTH:
         fits += f", or {plan.concurrency(_ORDINARY_LENGTH):,} of {_ORDINARY_LENGTH:,}"
     yield "context", fits
     if any(rank.kv_bytes for rank in plan.ranks):
@@ -141,6 +143,15 @@ def _capacity_rows(plan: Plan) -> Iterator[Sequence[str]]:
         yield "state", f"{plan.state_slots:,} slots of recurrent state, each {each} a rank"
     if shares := plan.whole_experts():
         yield "experts", _whole_experts(plan, shares)
+    if plan.pooling:
+        gives = "embeddings" if plan.pooling.task == "embed" else "scores"
+        yield "pooling", f"{plan.pooling.method}, for {gives}"
+    if images := plan.images:
+        count = f"up to {plan.config.image_limit} in a prompt"
+        yield "images", f"{count}; the tower takes up to {images.most_tokens:,} tokens at a time"
+    if plan.config.enable_lora:
+        config = plan.config
+        yield "adapters", f"{config.max_loras} at a time, of rank {config.max_lora_rank} or less"
     captured = "; decodes are captured" if plan.capture else ""
     limits = f"{plan.max_num_seqs} sequences and {plan.max_num_batched_tokens:,} tokens"
     yield "step", f"up to {limits}{captured}"

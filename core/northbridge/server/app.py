@@ -1,5 +1,7 @@
 """The FastAPI application: all its routers and error handlers."""
 
+from itertools import chain
+
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
@@ -8,14 +10,13 @@ from starlette.exceptions import HTTPException
 from northbridge.server.access import KEY_SCHEMES
 from northbridge.server.failures import HttpError, error_response, route_path
 from northbridge.server.intake import Intake
-from northbridge.server.routes import engine, model, probes
+from northbridge.server.routes import engine, model, pooling, probes
 from northbridge.server.service import Service
 from northbridge.server.starting import base_app
 from northbridge.server.status import Status
 from northbridge.server.validation import invalid_field
 
 _UNSUPPORTED = {
-    "/v1/embeddings": "Embeddings are not supported.",
     "/v1/load_lora_adapter": "LoRA is not supported.",
     "/v1/responses/": "This server stores no responses.",
 }
@@ -29,6 +30,7 @@ def create_app(status: Status, service: Service, intake: Intake) -> FastAPI:
 
     keyed = KEY_SCHEMES if config.api_key else []
     app.include_router(model.router, dependencies=keyed)
+    app.include_router(pooling.router, dependencies=keyed)
     app.include_router(engine.router, dependencies=keyed)
     if not config.disable_web_page:
         app.include_router(engine.for_page, dependencies=keyed)
@@ -56,7 +58,8 @@ async def _refuse_unknown_route(request: Request, error: HTTPException) -> Respo
 def _allowed_methods(path: str) -> str:
     """FastAPI has a route for each method, and would name only the first."""
     methods: set[str] = set()
-    for route in (*model.router.routes, *engine.router.routes, *probes.router.routes):
+    routers = (model.router, pooling.router, engine.router, probes.router)
+    for route in chain.from_iterable(router.routes for router in routers):
         if isinstance(route, APIRoute) and route.path_regex.match(path):
             methods.update(route.methods or ())
     return ", ".join(sorted(methods)) or "GET, HEAD"  # FastAPI's own pages.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from northbridge.backend import Hardware
+from northbridge.backend import Hardware, ceil_div
 from northbridge.config import EngineConfig
 from northbridge.errors import NorthbridgeError
 from northbridge.execution.batch import Batch, Message
@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 _RECORDING_BYTES_PER_LAYER = 256 * 2**10
 """An allowance for what a driver keeps of one bucket's recording, which grows with depth."""
+_REHEARSED_PATCHES_ON_HOST = 1024
+"""The largest picture can take a CPU minutes, so there the plan's bound stands for it."""
 
 
 class Rank:
@@ -81,11 +83,15 @@ class Rank:
         runner.model.allocate_state(pages, plan.max_num_seqs + 1)
         for batch in synthetic.prefill_then_decode(plan, pages):
             runner.step(batch)
+        if plan.images:
+            self._run_picture(plan, runner, pages, 1)
         if self._device.compiles and not plan.buckets:
             self._compile(plan, runner, pages)
         if plan.ranks[self._seat.rank].hardware.emulated:
             return  # It would take minutes, and say nothing about the card.
         peak = self._peak_of(lambda: runner.step(synthetic.largest_step(plan, pages)))
+        if plan.images:
+            peak = max(peak, self._picture_peak(plan, runner, pages))
         self._peak = peak + self._capture_bytes(plan, runner, pages)
 
     def check_numbers(self, plan: Plan) -> None:
@@ -152,10 +158,29 @@ class Rank:
             runner.step(batch)
             self._watch.progress()
         runner.captured = captured
+        for tokens in synthetic.powers_of_two(plan.images.most_tokens) if plan.images else ():
+            self._run_picture(plan, runner, pages, tokens)
+            self._watch.progress()
         if runner.model.decoder.is_last:
             batch = synthetic.synthetic_batch(plan, pages, [1])
             for rows in synthetic.logits_rows(plan):
                 runner.warm_up_head(batch, rows)
+
+    def _run_picture(self, plan: Plan, runner: Runner, pages: list[int], tokens: int) -> None:
+        encoder = runner.model.pictures
+        picture = encoder.example(tokens) if encoder else None
+        runner.step(synthetic.picture_step(plan, pages, picture))
+        if encoder:
+            encoder.features.clear()
+
+    def _picture_peak(self, plan: Plan, runner: Runner, pages: list[int]) -> int:
+        assert plan.images is not None
+        tokens = plan.images.most_tokens
+        if plan.ranks[0].hardware.uses_host_memory:
+            tokens = min(
+                tokens, ceil_div(_REHEARSED_PATCHES_ON_HOST, plan.images.patches_per_token)
+            )
+        return self._peak_of(lambda: self._run_picture(plan, runner, pages, tokens))
 
     def _capture(self, plan: Plan, runner: Runner, pages: list[int]) -> None:
         # Largest first, so that the others fit in the memory that it sets aside.

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from northbridge.backend import ceil_div
-from northbridge.execution.batch import Batch
+from northbridge.execution.batch import Batch, PictureUse
 from northbridge.execution.sampling.batch import SamplingBatch
+from northbridge.modeling import Picture
 from northbridge.planning.plan import SCORED_ROWS, Plan
 
 _SCORED_TOKENS = 2 * SCORED_ROWS
@@ -32,6 +33,7 @@ def synthetic_batch(plan: Plan, pages: Sequence[int], new: Sequence[int], cached
     page_of, offsets = np.divmod(positions, plan.page_size)
     state_slots = list(range(1, len(counts) + 1)) if plan.state_slots else []
     new_slots = state_slots[1:] if cached else state_slots
+    pools, zeros = plan.pool_counts, [0] * len(positions)
     return Batch(
         token_ids=(np.arange(starts[-1]) * 7919 % plan.vocab_size).tolist(),
         positions=positions.tolist(),
@@ -42,6 +44,10 @@ def synthetic_batch(plan: Plan, pages: Sequence[int], new: Sequence[int], cached
         slots=[(table[owners, page_of] * plan.page_size + offsets).tolist() for table in tables],
         state_slots=[state_slots] if state_slots else [],
         state_copies=[(None, slot) for slot in new_slots],
+        axis_positions=[positions.tolist()] * pools["axes"],
+        ahead=[zeros] * pools["both_ways"],
+        token_types=[zeros] * pools["token_types"],
+        adapter_slots=[(owners % plan.config.max_loras).tolist()] * pools["adapters"],
         prompt_lengths=lengths[owners].tolist(),
         sample_rows=(starts[1:] - 1).tolist(),
         sampling=SamplingBatch.greedy(len(counts)),
@@ -71,6 +77,15 @@ def largest_step(plan: Plan, pages: Sequence[int]) -> Batch:
     rows, tokens = most_rows(plan), most_tokens(plan)
     batch = synthetic_batch(plan, pages, _spread(plan, tokens, rows))
     batch.sampling = SamplingBatch.worst_case(rows, plan.vocab_size, min(tokens, _SCORED_TOKENS))
+    return batch
+
+
+def picture_step(plan: Plan, pages: Sequence[int], picture: Picture | None) -> Batch:
+    """A short prompt that starts with the picture. Only the first stage needs to have one."""
+    batch = next(prefill_then_decode(plan, pages))
+    if picture:
+        rows = range(min(picture.tokens, len(batch.token_ids)))
+        batch.pictures = [PictureUse(b"", 0, list(rows), picture)]
     return batch
 
 

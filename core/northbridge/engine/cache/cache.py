@@ -3,8 +3,10 @@
 from itertools import takewhile
 
 from northbridge.backend import round_up
+from northbridge.engine.cache.adapters import AdapterManager
 from northbridge.engine.cache.manager import StateManager
 from northbridge.engine.cache.paged import PagedManager
+from northbridge.engine.cache.pictures import PictureManager
 from northbridge.engine.cache.recurrent import RecurrentManager
 from northbridge.engine.sequence import Sequence
 from northbridge.planning.plan import Plan
@@ -21,7 +23,9 @@ class Cache:
         self._managers: list[StateManager] = list(self.paged)
         if self.recurrent:
             self._managers.append(self.recurrent)
-        self._caches_prefixes = plan.config.enable_prefix_caching
+        self.adapters = AdapterManager(plan.config.max_loras) if plan.config.enable_lora else None
+        self.pictures = PictureManager(plan.images.cached_tokens) if plan.images else None
+        self._caches_prefixes = plan.caches_prefixes
         self._free_rows = list(range(plan.max_num_seqs))
         self._coming: set[bytes] = set()
         """The hashes of pages that running sequences are about to fill."""
@@ -59,6 +63,11 @@ class Cache:
         for manager in self._managers:
             manager.allocator.withdraw_all()
 
+    def has_adapter_room(self, sequence: Sequence) -> bool:
+        if self.adapters and sequence.request.adapter:
+            return self.adapters.has_room_for(sequence.request.adapter)
+        return True
+
     def admit(self, sequence: Sequence, prefix: int) -> bool:
         """Gives it `prefix` cached pages and room for its other tokens, if there is room."""
         page_hashes = []
@@ -72,6 +81,8 @@ class Cache:
         sequence.row = self._free_rows.pop()
         for manager in self._managers:
             manager.admit(sequence, page_hashes, prefix)
+        if self.adapters and sequence.request.adapter:
+            self.adapters.hold(sequence.request.adapter)
         sequence.published = prefix
         sequence.computed = sequence.room = prefix * self.page_size
         self._coming.update(page_hashes[prefix:])
@@ -116,5 +127,7 @@ class Cache:
         self.publish(sequence)
         for manager in self._managers:
             manager.release(sequence)
+        if self.adapters and sequence.request.adapter:
+            self.adapters.release(sequence.request.adapter)
         self._coming.difference_update(sequence.hashes[sequence.published :])
         self._free_rows.append(sequence.row)

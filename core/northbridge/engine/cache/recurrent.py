@@ -22,7 +22,7 @@ class RecurrentManager(StateManager):
     def __init__(self, plan: Plan) -> None:
         self.allocator = Allocator(plan.state_slots)
         self._page_size = plan.page_size
-        self._keeps_snapshots = plan.config.enable_prefix_caching
+        self._keeps_snapshots = plan.caches_prefixes
         self._slot_of_row = [0] * plan.max_num_seqs
         self._answer_snapshots: dict[Sequence, bytes] = {}
         """The hash of each running sequence's latest snapshot past its prompt."""

@@ -95,8 +95,14 @@ class Scheduler:
         if len(decodes) < len(ready):
             prompts = [s for s in ready if s.length - s.computed > 1]
         del decodes[self._most_decodes() :]
-        budget = self._plan.max_num_batched_tokens - len(decodes)
-        return Work(decodes, self._share_out(budget, prompts) if prompts else {})
+        if not prompts:
+            return Work(decodes, {})
+        most_tokens = self._plan.max_num_batched_tokens
+        oldest = min(prompts, key=lambda s: (s.priority, s.arrival))
+        if oldest.least_chunk > 1:
+            # Or an image that must be taken whole could wait for ever behind the decodes.
+            del decodes[most_tokens - oldest.least_chunk :]
+        return Work(decodes, self._share_out(most_tokens - len(decodes), oldest, prompts))
 
     def recover(self, present: Collection[Sequence]) -> Sequence | None:
         """Requeues everything after a crash, which loses the cache. Returns the culprit, if known.
@@ -135,41 +141,47 @@ class Scheduler:
         return [s for s in ready if not s.lacks_mask] if watched else ready
 
     def _make_room(self, ready: list[Sequence]) -> bool:
-        """Finds each a slot for its next token. Returns whether that preempted anyone."""
+        """Finds each room for its next step. Returns whether that preempted anyone."""
         preempted = False
         for sequence in [s for s in ready if s.computed >= s.room]:
-            if sequence not in self.running or self.cache.extend(sequence, 1):
+            if sequence not in self.running or self._extend_by_least(sequence):
                 continue
             for other in self.running:
                 self.cache.publish(other)
-            while sequence in self.running and not self.cache.extend(sequence, 1):
+            while sequence in self.running and not self._extend_by_least(sequence):
                 self._preempt(self._seats.first_to_give_way())
                 preempted = True
         return preempted
+
+    def _extend_by_least(self, sequence: Sequence) -> bool:
+        tokens = sequence.least_chunk
+        return self.cache.extend(sequence, tokens) == tokens
 
     def _most_decodes(self) -> int:
         # Each stage of a pipeline needs a batch of its own to work on.
         return min(self._plan.max_num_batched_tokens, ceil_div(len(self.running), self._stages))
 
-    def _share_out(self, budget: int, prompts: list[Sequence]) -> dict[Sequence, int]:
+    def _share_out(
+        self, budget: int, oldest: Sequence, prompts: list[Sequence]
+    ) -> dict[Sequence, int]:
         """Half goes to the oldest, the rest to the shortest, and what they leave to the oldest."""
-        oldest = min(prompts, key=lambda s: (s.priority, s.arrival))
         others = sorted(prompts, key=lambda s: (s.priority, s.uncomputed))
         others.remove(oldest)
         prefills: dict[Sequence, int] = {}
         if not budget:
             return prefills
-        prefills[oldest] = self._grant(oldest, ceil_div(budget, 2))
+        prefills[oldest] = self._grant(oldest, max(ceil_div(budget, 2), oldest.least_chunk))
         budget -= prefills[oldest]
         for sequence in others:
             if budget:
                 prefills[sequence] = self._grant(sequence, budget)
                 budget -= prefills[sequence]
         prefills[oldest] = self._grant(oldest, prefills[oldest] + budget)
-        return prefills
+        return {sequence: tokens for sequence, tokens in prefills.items() if tokens}
 
     def _grant(self, sequence: Sequence, tokens: int) -> int:
-        return self.cache.extend(sequence, min(tokens, sequence.uncomputed))
+        wanted = sequence.chunk_within(min(tokens, sequence.uncomputed))
+        return sequence.chunk_within(self.cache.extend(sequence, wanted)) if wanted else 0
 
     def _still_full(self) -> bool:
         """Saves going through a long queue again at every step."""
@@ -191,9 +203,14 @@ class Scheduler:
         passed: Sequence | None = None
         most_tokens = math.inf
         only_room_lacks = not prompts
+        slot_is_awaited = False
         for sequence in self.waiting.heads():
             if passed and sequence.priority > passed.priority:
                 break
+            # Those behind it must not keep every slot busy, so only the base model goes past.
+            slot_is_awaited = slot_is_awaited or not self.cache.has_adapter_room(sequence)
+            if slot_is_awaited and sequence.request.adapter:
+                continue
             if sequence.to_compute > most_tokens:
                 continue
             has_share = self._seats.has_its_share(sequence)

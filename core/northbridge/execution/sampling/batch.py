@@ -140,3 +140,5 @@ class StepResult:
     scores: Scores | None = None
     prompt_scores: Scores | None = None
     """What `score_prompts` gave."""
+    pooled: NDArray[np.float32] | None = None
+    """From a model that pools, in place of tokens: the head's result for each sampled row."""
