@@ -4,12 +4,18 @@ A workload's floor is its bytes over the best bandwidth, or its operations over 
 rate, whichever is longer. Both come from torch's kernels in this run.
 """
 
+from dataclasses import replace
+
 import torch
 from kernel_workloads import (
     ENCODINGS,
     activations,
+    adapter_spec,
+    adapter_work,
     attention_spec,
     attention_work,
+    encoder_spec,
+    encoder_work,
     linear_spec,
     linear_work,
     moe_spec,
@@ -21,7 +27,13 @@ from northbridge.backend import reasons_against
 from northbridge.registry import installed
 from northbridge_conformance.harness.target import find_target
 
-WORK = {"attention": attention_work, "linear": linear_work, "moe": moe_work}
+WORK = {
+    "attention": attention_work,
+    "linear": linear_work,
+    "moe": moe_work,
+    "encoder_attention": encoder_work,
+    "adapter": adapter_work,
+}
 
 
 def workloads():
@@ -45,6 +57,16 @@ def workloads():
         for tokens in (1, 64, 4096):
             title = f"8 of 128 experts, 2816 x 704, {encoding}, {tokens} tokens"
             yield title, "moe", spec, (tokens,)
+    spec = replace(attention_spec(16, 8, 256), both_ways=True)
+    yield "prefill 4096 of images, 16/8 x 256", "attention", spec, (1, 4096, 4096)
+    for sizes, heads in (((256, 64), (12, 32)), ((32, 512), (16, 64)), ((1, 4096), (16, 72))):
+        title = "encoder {} x {}, {} x {}".format(*sizes, *heads)
+        yield title, "encoder_attention", encoder_spec(*heads), sizes
+    for rank in (16, 128):
+        spec = adapter_spec((14336, 14336), 4096, rank, slots=4)
+        for tokens in (1, 64, 4096):
+            title = f"4 adapters of rank {rank}, 28672 x 4096, {tokens} tokens"
+            yield title, "adapter", spec, (tokens,)
 
 
 def main():

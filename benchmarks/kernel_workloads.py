@@ -4,14 +4,18 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from northbridge.backend import (
+    AdapterSpec,
+    AdapterWeights,
     AttentionBatch,
     AttentionSpec,
     Device,
+    EncoderAttentionSpec,
     Encoding,
     LinearSpec,
     MoESpec,
@@ -30,6 +34,7 @@ ENCODINGS = {
 }
 # Calls rotate over this much data, so that no cache holds it.
 COLD_BYTES = 200 << 20
+IMAGE_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,16 @@ def attention_spec(heads: int, kv_heads: int, size: int, cache="auto") -> Attent
     )
 
 
+def encoder_spec(heads: int, size: int) -> EncoderAttentionSpec:
+    return EncoderAttentionSpec(
+        dtype="bfloat16", heads=heads, kv_heads=heads, head_size=size, scale=size**-0.5
+    )
+
+
+def adapter_spec(outputs: tuple[int, ...], inputs: int, rank: int, slots: int) -> AdapterSpec:
+    return AdapterSpec(dtype="bfloat16", inputs=inputs, outputs=outputs, rank=rank, slots=slots)
+
+
 def linear_work(kernel, spec: LinearSpec, hardware, device, tokens: int) -> Work:
     held = total_bytes(kernel.weight_layout(spec))
     weight = random_weight(spec.encoding, spec.outputs, spec.inputs, spec.dtype, device=device)
@@ -114,10 +129,17 @@ def moe_work(kernel, spec: MoESpec, hardware, device, tokens: int) -> Work:
 def attention_work(
     kernel, spec: AttentionSpec, hardware, device, sequences: int, new: int, length: int
 ) -> Work:
-    """`sequences` that are each `length` long, of which `new` tokens are this step's."""
+    """`sequences` that are each `length` long, of which `new` tokens are this step's.
+
+    With `both_ways`, the new tokens are images of `IMAGE_TOKENS`, end to end.
+    """
     layer, layout = kernel(spec, hardware, device), kernel.page_layout(spec)
     pages = sequences * ceil_div(length, spec.page_size)
     table = (torch.randperm(pages) + 1).view(sequences, -1)
+
+    def ahead(count):
+        left_in_image = IMAGE_TOKENS - 1 - torch.arange(count) % IMAGE_TOKENS
+        return left_in_image.minimum(torch.arange(count).flip(0)).int().repeat(sequences)
 
     def attend(count):
         positions = torch.arange(length - count, length)
@@ -131,6 +153,7 @@ def attention_work(
             decodes=sequences if count == 1 else 0,
             host_query_starts=starts,
             host_lengths=[length] * sequences,
+            ahead=ahead(count).to(device) if spec.both_ways else None,
         )
         heads = (spec.heads, spec.kv_heads, spec.kv_heads)
         q, k, v = (activations(device, starts[-1], h, spec.head_size) for h in heads)
@@ -143,8 +166,41 @@ def attention_work(
     copies = min(ceil_div(COLD_BYTES, held), 32)
     caches = [{name: tensor.clone() for name, tensor in filled.items()} for _ in range(copies)]
     pairs = sequences * new * (length - (new - 1) / 2)
+    if spec.both_ways:
+        pairs += int(ahead(new).sum())
     calls = [lambda cache=cache: run(cache) for cache in caches]
     return Work(calls, held, 4 * pairs * spec.heads * spec.head_size)
+
+
+def encoder_work(
+    kernel, spec: EncoderAttentionSpec, hardware, device, segments: int, length: int
+) -> Work:
+    layer, tokens = kernel(spec, hardware, device), segments * length
+    host_starts = list(range(0, tokens + 1, length))
+    starts = torch.tensor(host_starts, dtype=torch.int32, device=device)
+    heads = (spec.heads, spec.kv_heads, spec.kv_heads)
+    moved = 2 * tokens * (sum(heads) + spec.heads) * spec.head_size
+    calls = []
+    for _ in range(ceil_div(COLD_BYTES, moved)):
+        inputs = [activations(device, tokens, count, spec.head_size) for count in heads]
+        calls.append(lambda inputs=inputs: layer.run(*inputs, starts, host_starts))
+    return Work(calls, moved, 4 * tokens * length * spec.heads * spec.head_size)
+
+
+def adapter_work(kernel, spec: AdapterSpec, hardware, device, tokens: int) -> Work:
+    """The slots share the tokens equally, and each has the full rank."""
+    layer, layouts = kernel(spec, hardware, device), spec.weight_layout()
+    step = layer.prepare((torch.arange(tokens) * spec.slots // tokens).int().to(device))
+    ranks = layouts["ranks"].empty(device).fill_(spec.rank)
+    outputs = sum(spec.outputs)
+    values_in_a_slot = spec.rank * (len(spec.outputs) * spec.inputs + outputs)
+    moved = 2 * (min(tokens, spec.slots) * values_in_a_slot + tokens * (spec.inputs + 2 * outputs))
+    calls = []
+    for _ in range(ceil_div(COLD_BYTES, moved)):
+        down, up = (activations(device, *layouts[name].shape) for name in ("down", "up"))
+        rows = activations(device, tokens, spec.inputs), activations(device, tokens, outputs)
+        calls.append(partial(layer.run, *rows, AdapterWeights(down, up, ranks), step))
+    return Work(calls, moved, 2 * tokens * values_in_a_slot)
 
 
 def seconds(calls: list[Callable[[], Any]], device: Device) -> float:

@@ -5,10 +5,20 @@ from dataclasses import replace
 import pytest
 import torch
 
-from northbridge.backend import Buckets, HostDevice, NorthbridgeError
+from northbridge.backend import (
+    AdapterSpec,
+    AttentionSpec,
+    Buckets,
+    EncoderAttentionSpec,
+    Hardware,
+    HostDevice,
+    NorthbridgeError,
+)
 from northbridge.config import EngineConfig
 from northbridge.planning.planner import make_plan
+from northbridge.reference.adapters import ReferenceAdapter
 from northbridge.reference.attention import ReferenceAttention
+from northbridge.reference.encoder import ReferenceEncoderAttention
 from northbridge.reference.latent import ReferenceLatentAttention
 from northbridge.reference.ops import ReferenceRotary
 from northbridge.registry import installed
@@ -35,6 +45,23 @@ class WrongInABucketsPrefill(ReferenceAttention):
         return result
 
 
+class WrongInALargeImageStep(ReferenceEncoderAttention):
+    def run(self, q, k, v, starts, host_starts):
+        result = super().run(q, k, v, starts, host_starts)
+        result[2**15 :] = 0
+        return result
+
+
+class ForgetsTheLastSlot(ReferenceAdapter):
+    def prepare(self, slots):
+        return slots.masked_fill(slots == self.spec.slots - 1, -1)
+
+
+class StaysCausal(ReferenceAttention):
+    def prepare(self, batch):
+        return replace(batch, ahead=None)
+
+
 class WithBuckets(HostDevice):
     name = "bucketed"
     buckets = Buckets(tokens=(16,), sequences=(4,), table_widths=(8,))
@@ -58,3 +85,27 @@ def test_a_fault_that_needs_the_plans_sizes_is_caught(tmp_path, kernel, family, 
     rehearsal.check_kernel(kernel.__base__, spec, (1, 16))
     with pytest.raises(NorthbridgeError, match="disagrees with the reference"):
         rehearsal.check_kernel(kernel, spec, (1, 16))
+
+
+HEADS = {"dtype": "float16", "heads": 1, "kv_heads": 1, "head_size": 16, "scale": 0.25}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "spec", "tokens"),
+    [
+        (WrongInALargeImageStep, EncoderAttentionSpec(**HEADS), (1, 2**16)),
+        (StaysCausal, AttentionSpec(page_size=16, both_ways=True, **HEADS), (1, 16)),
+        (
+            ForgetsTheLastSlot,
+            AdapterSpec(dtype="float16", inputs=32, outputs=(16, 8), rank=8, slots=32),
+            (1, 5, 37, 260),
+        ),
+    ],
+)
+def test_faults_with_images_and_adapters_are_caught(kernel, spec, tokens):
+    hardware = Hardware(device="reference", card="host", memory_bytes=1 << 30)
+    device = installed().devices["reference"]
+    rehearsal = Rehearsal(device, hardware, torch.device("cpu"), captures=False)
+    rehearsal.check_kernel(kernel.__base__, spec, tokens)
+    with pytest.raises(NorthbridgeError, match="disagrees with the reference"):
+        rehearsal.check_kernel(kernel, spec, tokens)

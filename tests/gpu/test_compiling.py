@@ -24,7 +24,13 @@ from tests.support.compiling import (
     moe,
     spread_cases,
 )
-from tests.support.launches import fast_specs, launcher
+from tests.support.launches import (
+    IMAGES_AND_ADAPTERS,
+    adapter,
+    encoder_attention,
+    fast_specs,
+    launcher,
+)
 from tests.support.sampled import every
 from tests.support.twins import DEPLOYMENTS
 
@@ -35,6 +41,14 @@ def test_a_decode_compiles_and_fits(card):
         kernel = best_kernel(interface, spec, CARDS[card])
         assert kernel.name == "triton"
         assert list(faults(kernel, spec, CARDS[card], [1])) == []
+
+
+@pytest.mark.parametrize("device", ["cuda", "rocm", "xpu"])
+def test_every_card_has_fast_kernels_for_images_and_adapters(device):
+    for card in installed().devices[device].cards.values():
+        for interface, spec in IMAGES_AND_ADAPTERS:
+            kernel = best_kernel(interface, replace(spec, dtype=card.dtypes[0]), card)
+            assert kernel.name != "reference", (card.card, spec)
 
 
 @pytest.mark.parametrize("encoding", every(3, [Encoding("int8"), Encoding("fp8_e4m3"), NVFP4]))
@@ -92,7 +106,14 @@ def planned_faults(config):
 
 @pytest.mark.parametrize(
     "case",
-    [attention(6, 2, 64), linear(Encoding("int8"), inputs=256, outputs=128), moe(Encoding())],
+    [
+        attention(6, 2, 64),
+        linear(Encoding("int8"), inputs=256, outputs=128),
+        moe(Encoding()),
+        pytest.param(attention(6, 2, 64, both_ways=True), marks=pytest.mark.vendors),
+        encoder_attention(32),
+        adapter(8, slots=3),
+    ],
     ids=lambda case: case[0],
 )
 def test_varied_batches_add_no_variant_to_the_warm_ones(case):

@@ -41,6 +41,18 @@ def conformance(card, folder, *filters):
 def test_conformance_passes(card, tmp_path):
     passed = conformance(card, tmp_path, "--skip", "/reference/")
     assert {"attention/triton", "linear/triton", "moe/triton"} <= passed
+    assert {"encoder_attention/triton", "adapter/triton"} <= passed
+
+
+def test_encoders_images_and_adapters_pass_a_few_cases(tmp_path):
+    cases = [
+        "encoder_attention/triton/head-size-72",
+        "attention/triton/both-ways-window-7",
+        "adapter/triton/unaligned",
+        "adapter/triton/rank-64",
+    ]
+    passed = conformance("a10g", tmp_path, *(f"-k{case}" for case in cases))
+    assert passed == {case.rpartition("/")[0] for case in cases}
 
 
 def test_fp8_weights_are_converted_for_fnuz(tmp_path):

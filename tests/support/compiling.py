@@ -19,7 +19,7 @@ from northbridge.backend import (
 from northbridge.registry import installed
 from northbridge_cuda.cards import PLAIN_DOTS
 from northbridge_triton.offline import compiling_for
-from tests.support.launches import STATEFUL, launcher
+from tests.support.launches import IMAGES_AND_ADAPTERS, STATEFUL, launcher
 
 CARDS = {
     name: card
@@ -31,6 +31,7 @@ NVFP4 = Encoding("fp4_e2m1", 16, "fp8_e4m3", row_scales=True)
 MXFP4 = Encoding("fp4_e2m1", 32, "e8m0")
 DECODE_TOKENS = 32
 GEMMS = ("matmul", "attend", "attend_in_slices", "prefill", "rank_positions")
+GEMMS += ("attend_in_segments", "project_down", "project_up")
 
 
 def attention(heads, kv_heads, head_size, **more):
@@ -74,6 +75,7 @@ SPREAD = [
     routing(256, 8, sigmoid=True, groups=8, top_groups=4, renormalize=True, scale=2.5),
     routing(512, 22, sigmoid=True),
     *STATEFUL,
+    *IMAGES_AND_ADAPTERS,
 ]
 
 
@@ -83,7 +85,7 @@ def best_kernel(interface, spec, hardware):
 
 
 def faults(kernel, spec, hardware, token_counts):
-    """Compiles each size. Spills are faults in decode, and only printed elsewhere."""
+    """Compiles each size. Spills are faults in decode, which no encoder does, or else printed."""
     run = launcher(kernel, spec, hardware)
     with compiling_for(hardware) as variants:
         for tokens in token_counts:
@@ -101,7 +103,7 @@ def faults(kernel, spec, hardware, token_counts):
                 if variant.spilled_bytes:
                     spill = f"{variant.spilled_bytes} bytes spilled in {where}"
                     print(hardware.arch, spill, file=sys.stderr)
-                    if tokens <= DECODE_TOKENS:
+                    if tokens <= DECODE_TOKENS and kernel.interface != "encoder_attention":
                         yield spill
 
 

@@ -1,13 +1,18 @@
 """Runs a kernel on shapes alone, so that its launches can be compiled for an absent card."""
 
 import itertools
+from functools import partial
 
 import torch
 
 from northbridge.backend import (
+    AdapterSpec,
+    AdapterWeights,
     AttentionBatch,
+    AttentionSpec,
     ConvolutionSpec,
     DeltaNetSpec,
+    EncoderAttentionSpec,
     IndexerSpec,
     LatentAttentionSpec,
     PackedWeight,
@@ -43,6 +48,30 @@ STATEFUL = [
 ]
 
 
+def encoder_attention(head_size):
+    sizes = {"heads": 16, "kv_heads": 16, "head_size": head_size}
+    return "encoder_attention", EncoderAttentionSpec(dtype="bfloat16", scale=0.1, **sizes)
+
+
+def _both_ways(head_size, **more):
+    sizes = {"heads": 16, "kv_heads": 8, "head_size": head_size, "page_size": 16, "window": 1024}
+    return "attention", AttentionSpec(dtype="bfloat16", scale=0.1, both_ways=True, **sizes, **more)
+
+
+def adapter(rank, slots):
+    sizes = {"inputs": 4096, "outputs": (4096, 1024, 1024), "rank": rank, "slots": slots}
+    return "adapter", AdapterSpec(dtype="bfloat16", **sizes)
+
+
+IMAGES_AND_ADAPTERS = [
+    *(encoder_attention(head_size) for head_size in (32, 64, 72, 80, 104, 128)),
+    _both_ways(256),
+    _both_ways(512, cache_type="fp8_e4m3"),
+    adapter(8, 1),
+    adapter(512, 32),
+]
+
+
 def _empty(shape, dtype):
     return torch.empty(shape, dtype=torch_dtype(dtype), device=META)
 
@@ -53,13 +82,16 @@ def _weight(encoding, rows, columns, dtype, *experts):
     return PackedWeight(encoding, columns, **tensors)
 
 
+def _anywhere(count, dtype, tokens):
+    return _empty((tokens % 3 + count,), dtype)[tokens % 3 :]
+
+
 def _batch(new_tokens):
     """Its tensors start anywhere in a buffer, and its table has any width, as a real step's do."""
     starts = list(itertools.accumulate(new_tokens, initial=0))
     sequences, tokens = len(new_tokens), starts[-1]
 
-    def anywhere(count, dtype):
-        return _empty((tokens % 3 + count,), dtype)[tokens % 3 :]
+    anywhere = partial(_anywhere, tokens=tokens)
 
     return AttentionBatch(
         query_starts=anywhere(sequences + 1, "int32"),
@@ -69,6 +101,7 @@ def _batch(new_tokens):
         decodes=new_tokens.count(1),
         host_query_starts=starts,
         host_lengths=new_tokens,
+        ahead=anywhere(tokens, "int32") if tokens % 2 else None,
     )
 
 
@@ -156,6 +189,14 @@ def launcher(kernel, spec, hardware):
             case "indexer":
                 inputs = x(spec.heads, spec.head_size), x(spec.head_size), x(spec.heads)
                 layer.run(*inputs, _state(kernel, spec), _batch(new_tokens))
+            case "encoder_attention":
+                batch, kv = _batch(new_tokens), x(spec.kv_heads, spec.head_size)
+                starts = batch.query_starts, batch.host_query_starts
+                layer.run(x(spec.heads, spec.head_size), kv, kv, *starts)
+            case "adapter":
+                weights = {name: t.empty(META) for name, t in spec.weight_layout().items()}
+                step = layer.prepare(_anywhere(sum(new_tokens), "int32", sum(new_tokens)))
+                layer.run(x(spec.inputs), x(sum(spec.outputs)), AdapterWeights(**weights), step)
             case other:
                 raise NotImplementedError(f"no inputs are written here for {other} kernels")
 

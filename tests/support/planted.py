@@ -129,6 +129,8 @@ def wrong(base):
         def run(self, *inputs):
             results = super().run(*inputs)
             first = results[0] if isinstance(results, tuple) else results
+            if base.interface == "adapter":
+                first = inputs[1]
             first[-1] = first[-1] * 1.5 if first.is_floating_point() else 0
             return results
 

@@ -735,7 +735,7 @@ class CountsPositionsFromOne(ReferenceIndexer):
         return super().run(*inputs) + 1
 
 
-@planted("both-ways", WRONG)
+@planted("both-ways-plain", WRONG)
 class StaysCausal(with_spec(ReferenceAttention, both_ways=lambda spec: False)): ...
 
 

@@ -37,11 +37,12 @@ from northbridge.planning.planner import make_plan
 from northbridge.registry import installed
 from northbridge_triton import launching_with
 from northbridge_xpu.cards import CARDS, TRITON_MATRIX_UNITS
-from tests.support.launches import STATEFUL, fast_specs, launcher
+from tests.support.launches import IMAGES_AND_ADAPTERS, STATEFUL, fast_specs, launcher
 from tests.support.twins import DEPLOYMENTS
 
 META = torch.device("meta")
 DECODE_TOKENS = 16
+MOST_DECODED = {"attention": 1, "encoder_attention": 0}
 ENCODINGS = [
     Encoding(),
     Encoding("int8"),
@@ -85,7 +86,7 @@ def spread(dtype):
     yield "attention", replace(plain, head_size=64, window=128, chunked=True, sinks=True)
     for size, cache_type in CACHES:
         yield "attention", replace(plain, head_size=size, cache_type=cache_type)
-    for interface, spec in STATEFUL:
+    for interface, spec in STATEFUL + IMAGES_AND_ADAPTERS:
         yield interface, replace(spec, dtype=dtype)
 
 
@@ -234,7 +235,7 @@ def main(card, output):
                 "spec": str(spec),
                 "planned": (interface, spec, counts) in deployment,
                 "interface": interface,
-                "decode": tokens <= (1 if interface == "attention" else DECODE_TOKENS),
+                "decode": tokens <= MOST_DECODED.get(interface, DECODE_TOKENS),
                 "rows": arguments.get("BLOCK_M"),
                 "shared_bytes": binary.metadata.shared,
                 "matrix_units": ".dpas<" in binary.asm["ttgir"],
@@ -248,7 +249,7 @@ def main(card, output):
         for interface, spec, counts in deployment + others:
             kernels = registry.kernels("xpu", interface)
             kernel = next(k for k in kernels if not reasons_against(k, spec, hardware))
-            if interface in dict(STATEFUL):
+            if interface in (*dict(STATEFUL), "encoder_attention", "adapter"):
                 run = launcher(kernel, spec, hardware)
                 for tokens in counts:
                     run([tokens])

@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.vendors, pytest.mark.timeout(3600)]
 A770_SCRATCH_BYTES = 256 << 10
 SPILLING = {"latent_attention", "indexer"}
 """As docs/xpu.md says."""
+GEMMS = {"matmul", "attend", "attend_in_segments", "project_down", "project_up"}
 A770_PROGRAMS = {"matmul_without_dots", "expand_weights", "expand_cache"}
 
 
@@ -32,13 +33,13 @@ def test_every_program_builds_and_fits(card, tmp_path):
     built = json.loads(output.read_text())
     names = {record["program"] for record in built}
     assert names >= {"matmul", "merge", "write", "norm", "rotary", "sort_by_expert", "route"}
-    assert "attend_without_dots" in names
-    assert names >= (A770_PROGRAMS if card == "arc-a770" else {"attend"})
+    assert names >= {"attend_without_dots", "project_down", "project_up"}
+    assert names >= (A770_PROGRAMS if card == "arc-a770" else {"attend", "attend_in_segments"})
     assert card == "arc-a770" or not names & A770_PROGRAMS
     for record in built:
         assert "error" not in record, record
         assert record["shared_bytes"] <= CARDS[card].shared_memory_bytes, record
-        if card != "arc-a770" and record["program"] in ("matmul", "attend"):
+        if card != "arc-a770" and record["program"] in GEMMS:
             assert record["matrix_units"], record
     battlemage = CARDS["arc-b580"].arch
     recent = battlemage in subprocess.getoutput("ocloc compile --help")

@@ -16,8 +16,9 @@ def test_prefills_that_take_several_tiles(tmp_path):
     cases = [f"linear/triton_onednn/{name}" for name in (*weights, "int4-g128-zeros-unaligned")]
     experts = ("dense-down", "nvfp4-token-counts", "mxfp4-clamp-bias", "ungated-weighs-inputs")
     cases += [f"moe/triton_onednn/{name}" for name in experts]
-    attention = ("window-32", "soft-cap", "cache-int4_per_token_head")
+    attention = ("window-32", "soft-cap", "cache-int4_per_token_head", "both-ways-long-window")
     cases += [f"attention/triton_sdpa/{name}" for name in attention]
+    cases += [f"encoder_attention/sdpa/{name}" for name in ("heads-6-on-2", "long-and-many")]
     environment = intel.variables(NORTHBRIDGE_PLUGINS="tests.xpu.small_tiles")
     results = intel.conformance(environment, tmp_path, *EMULATED, *(f"-k{id}" for id in cases))
     assert results == dict.fromkeys(cases, "passed")

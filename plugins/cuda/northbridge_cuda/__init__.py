@@ -4,7 +4,7 @@ from types import MappingProxyType
 from typing import Any
 
 from northbridge.backend import Communicator, Device, Kernel, ProcessGroupCommunicator, hookimpl
-from northbridge_cuda.before_ampere import ExpandingCublas, Sdpa
+from northbridge_cuda.before_ampere import EncoderSdpa, ExpandingCublas, Sdpa
 from northbridge_cuda.device import Cuda
 from northbridge_cuda.tuning import CudaTuning
 from northbridge_triton import BlasLinear, Fp8Linear, triton_kernels
@@ -48,7 +48,8 @@ def register_devices() -> list[Device]:
 
 @hookimpl
 def register_kernels() -> list[type[Kernel[Any]]]:
-    return [Cublas, CublasFp8, Sdpa, ExpandingCublas, *triton_kernels("cuda", CudaTuning())]
+    before_ampere = (Sdpa, EncoderSdpa, ExpandingCublas)
+    return [Cublas, CublasFp8, *before_ampere, *triton_kernels("cuda", CudaTuning())]
 
 
 @hookimpl

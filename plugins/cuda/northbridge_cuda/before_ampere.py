@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from northbridge.backend import Hardware, Kernel
 from northbridge_cuda.cards import PLAIN_DOTS
 from northbridge_cuda.tuning import CudaTuning
-from northbridge_triton import ExpandingLinear, SdpaAttention, Tuning
+from northbridge_triton import ExpandingLinear, SdpaAttention, SdpaEncoderAttention, Tuning
 
 
 class BeforeAmpere(Kernel[Any]):
@@ -18,6 +18,10 @@ class BeforeAmpere(Kernel[Any]):
 
 
 class Sdpa(BeforeAmpere, SdpaAttention):
+    pass
+
+
+class EncoderSdpa(BeforeAmpere, SdpaEncoderAttention):
     pass
 
 

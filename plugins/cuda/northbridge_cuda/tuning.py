@@ -5,6 +5,7 @@ from northbridge_cuda.cards import PLAIN_DOTS
 from northbridge_triton import (
     DECODE_WITHOUT_DOTS,
     MATMUL_WITHOUT_DOTS,
+    AdapterTiles,
     AttentionTiles,
     Matmul,
     MatmulTiles,
@@ -62,6 +63,11 @@ class CudaTuning(Tuning):
         if PLAIN_DOTS in hardware.features:
             return RecurrenceTiles(chunk=None)
         return super().recurrence(spec, hardware)
+
+    def adapters(self, hardware: Hardware) -> AdapterTiles:
+        if PLAIN_DOTS in hardware.features:
+            return AdapterTiles(rows=16, inputs=32, ranks=16, outputs=64, warps=4, stages=1)
+        return AdapterTiles(stages=3)
 
 
 def _plain_matmul(product: Matmul) -> MatmulTiles:

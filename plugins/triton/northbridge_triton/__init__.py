@@ -7,8 +7,10 @@ Importing this module does not import Triton.
 from typing import Any
 
 from northbridge.backend import Kernel
+from northbridge_triton.adapters import TritonAdapter
 from northbridge_triton.attention import PreparedBatch, TritonAttention, TritonAttentionWithVariants
 from northbridge_triton.base import FLUSHES_BFLOAT16
+from northbridge_triton.encoder import SdpaEncoderAttention, TritonEncoderAttention
 from northbridge_triton.expanding import ExpandingLinear, ExpandingMoE
 from northbridge_triton.experts import TritonMoE, TritonMoEWithVariants, TritonRouting
 from northbridge_triton.gpu import GraphGpu, TorchGpu, pci_cards, rated, triton_problem
@@ -23,6 +25,7 @@ from northbridge_triton.torch_matmul import BlasLinear, Fp8Linear
 from northbridge_triton.tuning import (
     DECODE_WITHOUT_DOTS,
     MATMUL_WITHOUT_DOTS,
+    AdapterTiles,
     AttentionTiles,
     Matmul,
     MatmulTiles,
@@ -34,6 +37,7 @@ __all__ = [
     "DECODE_WITHOUT_DOTS",
     "FLUSHES_BFLOAT16",
     "MATMUL_WITHOUT_DOTS",
+    "AdapterTiles",
     "AttentionTiles",
     "BlasLinear",
     "ExpandingLinear",
@@ -45,6 +49,7 @@ __all__ = [
     "PreparedBatch",
     "RecurrenceTiles",
     "SdpaAttention",
+    "SdpaEncoderAttention",
     "TorchGpu",
     "TritonAttention",
     "TritonLinear",
@@ -78,6 +83,8 @@ def triton_kernels(device: str, tuning: Tuning) -> list[type[Kernel[Any]]]:
         TritonStateSpace,
         TritonLatentAttention,
         TritonIndexer,
+        TritonEncoderAttention,
+        TritonAdapter,
     )
     bound = {"devices": (device,), "tuning": tuning, "__module__": __name__}
     return [type(kernel.__name__, (kernel,), bound) for kernel in kernels]

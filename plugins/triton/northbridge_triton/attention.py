@@ -95,6 +95,9 @@ class TritonAttention(Portable, AttentionKernel):
         if batch.decodes == len(batch.lengths):
             return PreparedBatch(batch, None)
         assert batch.host_query_starts is not None
+        if self.spec.both_ways and batch.ahead is None:
+            # One variant serves steps with images and without.
+            batch = replace(batch, ahead=batch.lengths.new_zeros(len(batch.slots)))
         new_tokens = np.diff(batch.host_query_starts)[batch.decodes :]
         tile_rows = self.prefill_tiles.rows
         counts = [ceil_div(count * self.group, tile_rows) for count in new_tokens.tolist()]
@@ -137,6 +140,7 @@ class TritonAttention(Portable, AttentionKernel):
                 **pages,
                 blocks=blocks,
                 query_starts=batch.query_starts,
+                ahead=batch.ahead if self.spec.both_ways else None,
                 # A prefill does not split its keys.
                 partials=None,
                 partial_weights=None,
@@ -158,7 +162,11 @@ class TritonAttention(Portable, AttentionKernel):
             return tiles.program, {}
         if tiles.slices > 1:
             return "sliced.attend_in_slices", {"SLICES": tiles.slices}
-        return "attention.attend", {"blocks": None, "query_starts": batch.query_starts}
+        return "attention.attend", {
+            "blocks": None,
+            "query_starts": batch.query_starts,
+            "ahead": None,
+        }
 
     def _decode(
         self, q: Tensor, out: Tensor, pages: Mapping[str, Tensor | None], batch: AttentionBatch
@@ -233,4 +241,5 @@ class TritonAttention(Portable, AttentionKernel):
 
 
 class TritonAttentionWithVariants(TritonAttention):
-    features = TritonAttention.features | TritonAttention.variants
+    # A subclass that adds `variants` has not promised `both_ways` by that.
+    features = TritonAttention.features | TritonAttention.variants | {"both_ways"}

@@ -8,6 +8,8 @@ from northbridge_triton.tuning import Tuning
 
 DTYPES = frozenset({"dtype:bfloat16", "dtype:float16", "dtype:float32"})
 ACTIVATIONS = frozenset({"activation:silu", "activation:gelu", "activation:gelu_tanh"})
+VECTOR_ELEMENTS = 8
+"""The 16-bit values in a thread's widest load."""
 FLUSHES_BFLOAT16 = "flushes_bfloat16"
 """The feature of cards on which a product reads a subnormal bfloat16 as zero."""
 

@@ -95,7 +95,7 @@ class TritonMoE(Portable, MoEKernel):
     def run(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         spec = self.spec
         ids, weights = expert_ids.contiguous(), expert_weights.contiguous()
-        routing = self._sort(ids)
+        routing = sort_choices(ids, spec.experts, some_absent=spec.absent_experts > 0)
         choices = next_power_of_2(len(x)) * spec.top_k
         rows = next_power_of_2(ceil_div(choices, spec.experts + spec.absent_experts))
 
@@ -151,22 +151,23 @@ class TritonMoE(Portable, MoEKernel):
         )
         return out
 
-    def _sort(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The choices in their experts' order, and where each expert's start."""
-        lowest_id = -1 if self.spec.absent_experts else 0
-        order, starts = ids.new_empty(ids.numel()), ids.new_empty(self.spec.experts + 1)
-        launch(
-            "experts.sort_by_expert",
-            (self.spec.experts - lowest_id,),
-            ids=ids,
-            order=order,
-            starts=starts,
-            count=len(order),
-            LOWEST_ID=lowest_id,
-            BLOCK=256 if len(ids) <= 64 else 2048,
-        )
-        return order, starts
-
 
 class TritonMoEWithVariants(TritonMoE):
     features = TritonMoE.features | TritonMoE.variants
+
+
+def sort_choices(ids: Tensor, options: int, some_absent: bool) -> tuple[Tensor, Tensor]:
+    """The tokens' choices in the order of their ids, and where each id's start. -1 comes first."""
+    lowest_id = -1 if some_absent else 0
+    order, starts = ids.new_empty(ids.numel()), ids.new_empty(options + 1)
+    launch(
+        "experts.sort_by_expert",
+        (options - lowest_id,),
+        ids=ids,
+        order=order,
+        starts=starts,
+        count=len(order),
+        LOWEST_ID=lowest_id,
+        BLOCK=256 if len(ids) <= 64 else 2048,
+    )
+    return order, starts

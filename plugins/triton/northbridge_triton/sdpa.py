@@ -1,6 +1,8 @@
 """Attention that expands a prefill's keys and values from the cache for torch's kernels."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,12 +20,24 @@ _MAX_QUERIES = 1024
 _BLOCK_ELEMENTS = 4096
 
 
+@dataclass(frozen=True, kw_only=True)
+class _BatchWithImages(AttentionBatch):
+    host_ahead: Sequence[int]
+
+
+class _Ahead(NamedTuple):
+    """How many later tokens each of a sequence's queries sees."""
+
+    on_device: Tensor
+    on_host: Sequence[int]
+
+
 class SdpaAttention(TritonAttention):
     """For cards whose matrix units torch reaches and Triton does not. Triton still decodes."""
 
     name = "triton_sdpa"
     priority = 15
-    features = TritonAttention.features | TritonAttention.variants
+    features = TritonAttention.features | TritonAttention.variants | {"both_ways"}
 
     @classmethod
     def workspace_bytes(cls, spec: AttentionSpec, hardware: Hardware, tokens: int) -> int:
@@ -33,6 +47,10 @@ class SdpaAttention(TritonAttention):
         return max(super().workspace_bytes(spec, hardware, tokens), 4 * (5 * scores + values))
 
     def prepare(self, batch: AttentionBatch) -> PreparedBatch:
+        has_prefills = batch.decodes < len(batch.lengths)
+        if self.spec.both_ways and batch.ahead is not None and has_prefills:
+            # The host chooses each tile's keys. A step with prefills is never captured.
+            batch = _BatchWithImages(**vars(batch), host_ahead=batch.ahead.tolist())
         return PreparedBatch(batch, prefill_blocks=None)
 
     def run(
@@ -45,21 +63,30 @@ class SdpaAttention(TritonAttention):
             assert batch.host_query_starts is not None and batch.host_lengths is not None
             rows = slice(*batch.host_query_starts[sequence : sequence + 2])
             pages, length = batch.page_table[sequence], batch.host_lengths[sequence]
-            self._prefill(q[rows], out[rows], cache, pages, length)
+            ahead = None
+            if isinstance(batch, _BatchWithImages) and batch.ahead is not None:
+                ahead = _Ahead(batch.ahead[rows], batch.host_ahead[rows])
+            self._prefill(q[rows], out[rows], cache, pages, length, ahead)
         return out
 
     def _prefill(
-        self, q: Tensor, out: Tensor, cache: Mapping[str, Tensor], pages: Tensor, length: int
+        self,
+        q: Tensor,
+        out: Tensor,
+        cache: Mapping[str, Tensor],
+        pages: Tensor,
+        length: int,
+        ahead: _Ahead | None,
     ) -> None:
         spec, queries = self.spec, range(length - len(q), length)
         seen = self._seen_by(queries)
         # [KV heads, tokens, group, size]: a KV head's queries are rows of one product.
         q, out = (t.unflatten(1, (spec.kv_heads, -1)).transpose(0, 1) for t in (q, out))
         if spec.soft_cap or spec.sinks or len(seen) > _keys_at_once(spec):
-            out.copy_(self._in_blocks(q, queries, cache, pages))
+            out.copy_(self._in_blocks(q, queries, cache, pages, ahead))
             return
         k, v = self._expand(cache, pages, seen)
-        for rows, columns, mask in self._tiles(queries, seen):
+        for rows, columns, mask in self._tiles(queries, seen, ahead):
             grouped = q[:, rows].flatten(1, 2)
             result = functional.scaled_dot_product_attention(
                 grouped[None], k[:, columns][None], v[:, columns][None], mask, scale=spec.scale
@@ -67,7 +94,12 @@ class SdpaAttention(TritonAttention):
             out[:, rows] = result[0].unflatten(1, (-1, self.group))
 
     def _in_blocks(
-        self, q: Tensor, queries: range, cache: Mapping[str, Tensor], pages: Tensor
+        self,
+        q: Tensor,
+        queries: range,
+        cache: Mapping[str, Tensor],
+        pages: Tensor,
+        ahead: _Ahead | None,
     ) -> Tensor:
         """With matmuls: torch's attention has no cap or sinks, and its parts cannot be joined."""
         spec, seen, at_once = self.spec, self._seen_by(queries), _keys_at_once(self.spec)
@@ -79,7 +111,7 @@ class SdpaAttention(TritonAttention):
         for start in range(0, len(seen), at_once):
             block = seen[start : start + at_once]
             k, v = (side.float() for side in self._expand(cache, pages, block))
-            for rows, columns, mask in self._tiles(queries, block):
+            for rows, columns, mask in self._tiles(queries, block, ahead):
                 scores = (q[:, rows].flatten(1, 2).float() * spec.scale) @ k[:, columns].mT
                 if spec.soft_cap:
                     scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
@@ -95,19 +127,26 @@ class SdpaAttention(TritonAttention):
     def _seen_by(self, queries: range) -> range:
         return range(self.spec.first_seen(queries.start), queries.stop)
 
-    def _tiles(self, queries: range, keys: range) -> Iterator[tuple[slice, slice, Tensor]]:
+    def _tiles(
+        self, queries: range, keys: range, ahead: _Ahead | None
+    ) -> Iterator[tuple[slice, slice, Tensor]]:
         """Some of the queries, those of the keys that any of them sees, and which sees which."""
         step = min(_MAX_QUERIES, max(1, MAX_SCORES // (self.spec.heads * len(keys))))
         for start in range(0, len(queries), step):
             tile = queries[start : start + step]
             seen = self._seen_by(tile)
+            if ahead is not None:
+                seen = range(seen.start, seen.stop + ahead.on_host[start + len(tile) - 1])
             first, end = max(keys.start, seen.start), min(keys.stop, seen.stop)
             if first >= end:
                 continue
             rows = torch.arange(len(tile) * self.group, device=self.device)[:, None]
             positions = tile.start + rows // self.group
             columns = torch.arange(first, end, device=self.device)
-            mask = columns <= positions
+            newest = positions
+            if ahead is not None:
+                newest = positions + ahead.on_device[positions - queries.start]
+            mask = columns <= newest
             if self.spec.window and self.spec.chunked:
                 mask &= columns >= positions - positions % self.spec.window
             elif self.spec.window:

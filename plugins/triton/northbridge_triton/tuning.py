@@ -70,6 +70,18 @@ class RecurrenceTiles:
     warps: int = 4
 
 
+@dataclass(frozen=True)
+class AdapterTiles:
+    """`rows` and `ranks` are limits: a tile has fewer for a short step or a low rank."""
+
+    rows: int = 64
+    inputs: int = 128
+    ranks: int = 32
+    outputs: int = 128
+    warps: int = 4
+    stages: int = 2
+
+
 class Tuning:
     """Cautious tiles for any card. What a subclass returns is still shrunk until it fits."""
 
@@ -77,6 +89,7 @@ class Tuning:
         return MatmulTiles(min(max(product.rows, MIN_TILE), 64), 64, 64)
 
     def prefill(self, spec: AttentionSpec, hardware: Hardware) -> AttentionTiles:
+        """Encoders' attention takes these tiles too."""
         return AttentionTiles(64 if spec.head_size <= 128 else 32, 32)
 
     def decode(self, spec: AttentionSpec, hardware: Hardware) -> AttentionTiles:
@@ -92,6 +105,10 @@ class Tuning:
     def recurrence(self, spec: MatrixStateSpec, hardware: Hardware) -> RecurrenceTiles:
         """For the delta rule and Mamba2."""
         return RecurrenceTiles()
+
+    def adapters(self, hardware: Hardware) -> AdapterTiles:
+        """For every layer, since all share a step's tiles of tokens. Only float32's are shrunk."""
+        return AdapterTiles()
 
 
 def fit_matmul(tiles: MatmulTiles, product: Matmul, hardware: Hardware) -> MatmulTiles:

@@ -4,7 +4,12 @@ from typing import Any
 
 from northbridge.backend import Communicator, Device, Kernel, hookimpl
 from northbridge_triton import BlasLinear, triton_kernels
-from northbridge_xpu.alchemist import AlchemistAttention, OneDnnLinear, OneDnnMoE
+from northbridge_xpu.alchemist import (
+    AlchemistAttention,
+    AlchemistEncoderAttention,
+    OneDnnLinear,
+    OneDnnMoE,
+)
 from northbridge_xpu.communicators import COMMUNICATORS
 from northbridge_xpu.device import Xpu
 from northbridge_xpu.ipex import IPEX_KERNELS
@@ -25,7 +30,7 @@ def register_devices() -> list[Device]:
 
 @hookimpl
 def register_kernels() -> list[type[Kernel[Any]]]:
-    for_alchemist = (AlchemistAttention, OneDnnLinear, OneDnnMoE)
+    for_alchemist = (AlchemistAttention, AlchemistEncoderAttention, OneDnnLinear, OneDnnMoE)
     return [*IPEX_KERNELS, OneDnn, *for_alchemist, *triton_kernels("xpu", XpuTuning())]
 
 

@@ -3,7 +3,13 @@
 from typing import Any, ClassVar
 
 from northbridge.backend import Hardware, Kernel
-from northbridge_triton import ExpandingLinear, ExpandingMoE, SdpaAttention, Tuning
+from northbridge_triton import (
+    ExpandingLinear,
+    ExpandingMoE,
+    SdpaAttention,
+    SdpaEncoderAttention,
+    Tuning,
+)
 from northbridge_xpu.cards import TRITON_MATRIX_UNITS
 from northbridge_xpu.tuning import XpuTuning
 
@@ -18,6 +24,10 @@ class Alchemist(Kernel[Any]):
 
 
 class AlchemistAttention(Alchemist, SdpaAttention):
+    pass
+
+
+class AlchemistEncoderAttention(Alchemist, SdpaEncoderAttention):
     pass
 
 

@@ -4,6 +4,7 @@ from northbridge.backend import AttentionSpec, Hardware, LatentAttentionSpec, Ma
 from northbridge_triton import (
     DECODE_WITHOUT_DOTS,
     MATMUL_WITHOUT_DOTS,
+    AdapterTiles,
     AttentionTiles,
     Matmul,
     MatmulTiles,
@@ -61,3 +62,8 @@ class XpuTuning(Tuning):
     def recurrence(self, spec: MatrixStateSpec, hardware: Hardware) -> RecurrenceTiles:
         # Chunks would spill on the A770, and Triton 3.3 fails to compile them for newer cards.
         return RecurrenceTiles(state_values=2048, chunk=None, warps=32)
+
+    def adapters(self, hardware: Hardware) -> AdapterTiles:
+        if TRITON_MATRIX_UNITS not in hardware.features:
+            return AdapterTiles(rows=16, inputs=16, ranks=16, outputs=32, warps=16, stages=1)
+        return AdapterTiles(rows=32, inputs=64, ranks=32, outputs=64, warps=8, stages=1)

@@ -103,7 +103,7 @@ def attention_cases(make: CaseMaker) -> Iterator[Case]:
 
 def _both_ways_cases(make: CaseMaker, case: Callable[..., Case]) -> Iterator[Case]:
     case = partial(case, both_ways=True)
-    yield case("both-ways", {"thorough": True})
+    yield case("both-ways-plain", {"thorough": True})
     yield case("both-ways-window-7", window=7, heads=3, kv_heads=1)
     yield case("both-ways-chunks-sinks", window=7, chunked=True, sinks=True, soft_cap=3.0)
     for head_size in (256, 512):

@@ -55,7 +55,7 @@ def start_softmax(
 
 @triton.jit(
     do_not_specialize=["table_stride", "splits", "shortest"],
-    do_not_specialize_on_alignment=["page_table", "lengths", "query_starts"],
+    do_not_specialize_on_alignment=["page_table", "lengths", "query_starts", "ahead"],
 )
 def attend(
     q: tl.tensor,
@@ -67,6 +67,7 @@ def attend(
     page_table: tl.tensor,
     lengths: tl.tensor,
     query_starts: tl.tensor,
+    ahead: tl.tensor,
     blocks: tl.tensor,
     partials: tl.tensor,
     partial_weights: tl.tensor,
@@ -95,7 +96,7 @@ def attend(
     """With `blocks`, a list of (sequence, first row), it prefills. Without, it decodes.
 
     A decode's keys are shared among up to `splits` programs. If more than one is needed, each
-    leaves a partial result for `merge`.
+    leaves a partial result for `merge`. With `ahead`, a prefill's queries see later tokens too.
     """
     DTYPE: tl.constexpr = q.dtype.element_ty
     LOG2_E: tl.constexpr = 1.4426950408889634
@@ -120,6 +121,11 @@ def attend(
     end = tl.minimum(cached + (first_row + BLOCK_M - 1) // GROUP + 1, length)
     start = first_seen(earliest, WINDOW, CHUNKED)
     seen_by_all = first_seen(end - 1, WINDOW, CHUNKED)
+    newest = positions
+    if ahead is not None:
+        newest += tl.load(ahead + (first_token + positions - cached))
+        # No query sees further than the tile's last does.
+        end += tl.load(ahead + (first_token + end - 1 - cached))
     if blocks is None:
         share = keys_per_split(end - start, splits, shortest, BLOCK_N)
         is_whole = end - start <= share
@@ -159,7 +165,7 @@ def attend(
         if blocks is None:
             scores = tl.where(held[None, :], scores, -float("inf"))
         elif first_key + BLOCK_N > earliest or (WINDOW is not None and first_key < seen_by_all):
-            seen = at[None, :] <= positions[:, None]
+            seen = at[None, :] <= newest[:, None]
             if WINDOW is not None:
                 seen &= at[None, :] >= first_seen(positions, WINDOW, CHUNKED)[:, None]
             scores = tl.where(seen, scores, -float("inf"))
