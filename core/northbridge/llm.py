@@ -10,14 +10,19 @@ from typing import Any, NamedTuple, Self
 
 from northbridge.chat import offline
 from northbridge.chat.conversation import Conversation
+from northbridge.chat.media.fetching import fetch
+from northbridge.chat.media.parts import ImagePart
+from northbridge.chat.media.reading import read_prompt
 from northbridge.chat.model import ChatModel
 from northbridge.chat.notations import unknown_parsers
 from northbridge.chat.template import ChatTemplate
 from northbridge.config import EngineConfig
 from northbridge.config.arguments import refuses_by_name
+from northbridge.engine.adapters import Adapter, LoRARequest
 from northbridge.engine.engine import Engine
 from northbridge.engine.params import SamplingParams
 from northbridge.engine.progress import gather
+from northbridge.engine.prompt import Prompt as EnginePrompt
 from northbridge.engine.request import Request, make_request
 from northbridge.engine.results import RequestOutput, request_output
 from northbridge.errors import EngineError, Refusal, RequestError, naming_prompt
@@ -27,13 +32,14 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Priority = int | Sequence[int] | None
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 
 _PARSER_SETTINGS = ("tool_call_parser", "reasoning_parser")
 
 
 class _Input(NamedTuple):
     text: str | None
-    ids: Sequence[int]
+    prompt: EnginePrompt | Sequence[int]
     cache_salt: str | None = None
 
 
@@ -59,9 +65,11 @@ class LLM(PoolingMethods):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         priority: Priority = None,
     ) -> list[RequestOutput]:
-        """Completes each prompt: a text, a list of token ids, or {"prompt_token_ids": [...]}."""
+        """Completes each prompt: a text, a list of token ids, a TextPrompt or a TokensPrompt."""
+        self.engine.require_generator()
         many: Any = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         if many and isinstance(many[0], Integral):
             many = [many]
@@ -69,7 +77,7 @@ class LLM(PoolingMethods):
         for index, prompt in enumerate(many):
             with naming_prompt(index, len(many)):
                 inputs.append(self._input(prompt))
-        return self._run(inputs, sampling_params, use_tqdm, priority)
+        return self._run(inputs, sampling_params, use_tqdm, priority, lora_request)
 
     @refuses_by_name
     def chat(
@@ -78,6 +86,7 @@ class LLM(PoolingMethods):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -87,6 +96,7 @@ class LLM(PoolingMethods):
         priority: Priority = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them."""
+        self.engine.require_generator()
         tokenizer = self.engine.require_tokenizer("messages")
         chat_model = self._chat_model(chat_template, chat_template_kwargs)
         if not isinstance(messages, list | tuple) or not messages:
@@ -113,7 +123,8 @@ class LLM(PoolingMethods):
             offline.Answer(chat_model, conversation, text, params)
             for (conversation, text), params in zip(forms, given, strict=True)
         ]
-        results = self._run(inputs, [answer.params for answer in answers], use_tqdm, priority)
+        each = [answer.params for answer in answers]
+        results = self._run(inputs, each, use_tqdm, priority, lora_request)
         for answer, result in zip(answers, results, strict=True):
             for output in result.outputs:
                 answer.read(output)
@@ -157,13 +168,20 @@ class LLM(PoolingMethods):
         return last[1]
 
     def _input(self, prompt: Any) -> _Input:
-        salt = None
+        salt, images = None, []
         if isinstance(prompt, Mapping):
-            extra = prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}
+            extra = prompt.keys() - {"prompt", "prompt_token_ids", "multi_modal_data", "cache_salt"}
             if extra:
                 raise RequestError(f"A prompt with {min(extra)} is not supported.", "prompt")
             salt = prompt.get("cache_salt")
+            images = _images_of(prompt.get("multi_modal_data"))
             prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+        if images:
+            self.engine.images.check_count(len(images), "multi_modal_data")
+            if not isinstance(prompt, str):
+                raise RequestError("A prompt with images must be a text, not token ids.", "prompt")
+            read = self._read_images(prompt, images, "prompt", add_special_tokens=True)
+            return _Input(prompt, read, salt)
         if isinstance(prompt, str):
             return _Input(prompt, self.engine.require_tokenizer().encode(prompt), salt)
         if hasattr(prompt, "tolist"):
@@ -172,10 +190,29 @@ class LLM(PoolingMethods):
             raise RequestError("A prompt must be a text or a list of token ids.", "prompt")
         return _Input(None, prompt, salt)
 
+    def _read_images(
+        self, text: str, images: Sequence[ImagePart], field: str, *, add_special_tokens: bool
+    ) -> EnginePrompt:
+        fetched = fetch(images, self.engine.config.allowed_media_domains)
+        return read_prompt(
+            self.engine.images,
+            text,
+            images,
+            fetched,
+            add_special_tokens=add_special_tokens,
+            field=field,
+        )
+
     def _run(
-        self, inputs: list[_Input], params: Params, use_tqdm: bool, priority: Priority
+        self,
+        inputs: list[_Input],
+        params: Params,
+        use_tqdm: bool,
+        priority: Priority,
+        lora_request: LoRARequests,
     ) -> list[RequestOutput]:
-        requests = self._prepare(inputs, params, priority)
+        adapters = self._adapter_for_each(lora_request, len(inputs))
+        requests = self._prepare(inputs, params, priority, adapters)
         total = sum(request.rules.params.n for request in requests)
         # Leaving the stream, by Ctrl-C too, aborts what is unfinished.
         with self.engine.start(requests) as stream:
@@ -203,7 +240,21 @@ class LLM(PoolingMethods):
             raise RequestError(cause, "sampling_params")
         return each
 
-    def _prepare(self, inputs: list[_Input], params: Params, priority: Priority) -> list[Request]:
+    def _adapter_for_each(self, asked: LoRARequests, count: int) -> list[Adapter | None]:
+        if not isinstance(asked, Sequence) or isinstance(asked, str):
+            return [self.engine.adapters.for_request(asked)] * count
+        if len(asked) != count:
+            cause = f"Give one lora_request, or one for each of the {count} prompts."
+            raise RequestError(cause, "lora_request")
+        return [self.engine.adapters.for_request(request) for request in asked]
+
+    def _prepare(
+        self,
+        inputs: list[_Input],
+        params: Params,
+        priority: Priority,
+        adapters: list[Adapter | None],
+    ) -> list[Request]:
         each = self._params_for_each(params, len(inputs))
         priorities = priority if isinstance(priority, Sequence) else [priority or 0] * len(inputs)
         if len(priorities) != len(inputs):
@@ -218,8 +269,30 @@ class LLM(PoolingMethods):
                 if rules is None or (index and each[index] != each[index - 1]):
                     rules = self.engine.sampling_rules(each[index])
                 plan, salt = self.engine.plan, given.cache_salt
-                requests.append(make_request(given.ids, rules, plan, salt, priorities[index]))
+                requests.append(
+                    make_request(
+                        given.prompt, rules, plan, salt, priorities[index], adapters[index]
+                    )
+                )
         return requests
+
+
+def _images_of(media: Any) -> list[ImagePart]:
+    """Reads a prompt's `multi_modal_data`."""
+    field = "multi_modal_data"
+    if media is None:
+        return []
+    if not isinstance(media, Mapping):
+        raise RequestError(f'{field} must be a dict, as in {{"image": image}}.', field)
+    for kind in media:
+        if kind != "image":
+            raise RequestError(f"{field} has {kind!r}, but only images are supported.", field)
+    given = media.get("image")
+    if given is None:
+        return []
+    if not isinstance(given, list | tuple):
+        return [ImagePart(given, f"{field}.image")]
+    return [ImagePart(image, f"{field}.image[{index}]") for index, image in enumerate(given)]
 
 
 def _show_progress_messages() -> None:

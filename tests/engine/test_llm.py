@@ -111,7 +111,7 @@ def test_an_unsupported_argument_is_refused_by_name(llm):
         (lambda: SamplingParams(max_token=2), "no argument max_token. Did you mean max_tokens?"),
         (lambda: SamplingParams(logprob_token_ids=[0]), "not support logprob_token_ids"),
         (lambda: StructuredOutputsParams(structural_tag="a"), "not support structural_tag"),
-        (lambda: llm.generate("a", lora_request=object()), "generate does not support lora_req"),
+        (lambda: llm.generate("a", use_beam_search=True), "generate does not support use_beam"),
         (lambda: llm.chat([], mm_processor_kwargs={"a": 1}), "chat does not support mm_proc"),
     ]:
         with pytest.raises(RequestError, match=re.escape(words)) as caught:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from northbridge.chat.model import ChatModel
+from northbridge.engine.adapters import Adapter
 from northbridge.engine.engine import Engine
 from northbridge.engine.request import tokens_to_keep
 from northbridge.errors import NorthbridgeError, RequestError
@@ -45,10 +46,18 @@ class Service:
             raise NorthbridgeError(error.cause, "Change --default-chat-template-kwargs.") from None
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.names:
-            served = ", ".join(self.names)
+        self.adapter(name)
+
+    def adapter(self, name: str | None) -> Adapter | None:
+        """The one that a request's `model` names, or None for the model itself."""
+        if not name or name in self.names:
+            return None
+        adapter = self.engine.adapters.find(name)
+        if adapter is None:
+            served = ", ".join([*self.names, *(each.name for each in self.engine.adapters.all())])
             message = f"The model {name[:100]!r} does not exist. This server has: {served}."
             raise HttpError(404, message, "model", "model_not_found")
+        return adapter
 
     @contextlib.contextmanager
     def count_load(self) -> Iterator[None]:

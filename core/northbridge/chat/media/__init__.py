@@ -1,0 +1,1 @@
+"""From a request's images to pixels, for `LLM` and the server alike."""

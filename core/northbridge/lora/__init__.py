@@ -1,0 +1,1 @@
+"""LoRA's names, where vLLM has them."""

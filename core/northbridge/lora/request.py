@@ -1,0 +1,5 @@
+"""The request for an adapter, where vLLM has it."""
+
+from northbridge.engine.adapters import LoRARequest
+
+__all__ = ["LoRARequest"]
