@@ -162,7 +162,13 @@ class Adapters {
     void go_up(const Cohort& cohort, Int projection, Int start, Int columns) const {
         const Int rank = rank_of(cohort.slot, projection), steps = round_up(rank, DOWN_ROWS);
         if (!rank) return;
-        const uint32_t* panels = read_up(cohort.slot, rank, start, columns);
+        const Array up = Array(call.up, call.dtype) + (cohort.slot * call.rank * outputs + start);
+        const uint32_t* panels = read_up(up, rank, columns);
+        // This thread will probably want the next columns.
+        Int fetched = 0;
+        auto fetch = [&]() INLINED {
+            if (fetched < rank) (up + (fetched++ * outputs + columns)).fetch(UP_COLUMNS);
+        };
         const uint32_t* inner = reinterpret_cast<uint32_t*>(inner_of(cohort, projection));
         auto result_of = [&](Int t) INLINED {
             return Array(call.result, call.dtype) + (cohort.tokens[t] * outputs + start);
@@ -173,7 +179,7 @@ class Adapters {
             alignas(64) float sums[UP_COLUMNS / PANEL][TILE_TOKENS * PANEL];
             for (Int p = 0; p * PANEL < columns; p++)
                 multiply_rows<false>(panels + p * steps * PANEL, inner + first, cohort.count, steps,
-                                     tokens, sums[p], false);
+                                     tokens, sums[p], false, fetch);
             for (Int t = 0; t < tokens; t++) {
                 const Array result = result_of(first + t);
                 for (uint32_t i = 0; i < columns; i += LANES) {
@@ -182,15 +188,15 @@ class Adapters {
                 }
             }
         }
+        while (fetched < rank) fetch();
     }
 
     // Some columns of a slot's second matrix as panels of floats, with zeros to fill four steps.
-    const uint32_t* read_up(Int slot, Int rank, Int start, Int columns) const {
+    const uint32_t* read_up(Array up, Int rank, Int columns) const {
         const Int steps = round_up(rank, DOWN_ROWS);
         uint32_t* const panels = scratch<uint32_t>(Scratch::task, steps * UP_COLUMNS);
         for (Int r = 0; r < steps; r++) {
-            const Array row = Array(call.up, call.dtype) + ((slot * call.rank + r) * outputs + start);
-            if (r < rank) (row + UP_COLUMNS).fetch(UP_COLUMNS);
+            const Array row = up + r * outputs;
             for (Int first = 0; first < columns; first += PANEL)
                 UNROLL for (int i = 0; i < PANEL; i += LANES)
                     store(panels + first * steps + r * PANEL + i,

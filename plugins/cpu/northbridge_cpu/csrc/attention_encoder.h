@@ -14,28 +14,31 @@ void attend_segment(const EncoderAttentionCall& call, const Queries& queries,
         return head_of(heads, call.dtype, token, rows.kv_head);
     };
     // A head's rows lie too far apart for the processor to foresee them.
-    auto fetch = [&](Int token) INLINED {
-        if (token < end) row(call.k, token).fetch(head_size), row(call.v, token).fetch(head_size);
+    Int fetched = start, wanted = least(end, start + BLOCK_KEYS);
+    auto fetch = [&]() INLINED {
+        if (fetched == wanted) return;
+        row(call.k, fetched).fetch(head_size);
+        row(call.v, fetched).fetch(head_size);
+        fetched++;
     };
-    constexpr Int FETCHED_AHEAD = 16;
-    for (Int i = 0; i < FETCHED_AHEAD; i++) fetch(start + i);
 
     QueryPanels<PAIRS> panels(queries, rows, [&](Int) { return Sight{start, end - 1}; });
-    panels.run([&](Int first, Int count) {
+    auto read_block = [&](Int first, Int count) {
+        while (fetched < wanted) fetch();
+        wanted = least(end, wanted + BLOCK_KEYS);
         for (Int key = 0; key < count; key += LANES) {
             const Int lanes = least(LANES, count - key);
             const Byte* keys[LANES];
-            for (Int lane = 0; lane < lanes; lane++) {
+            for (Int lane = 0; lane < lanes; lane++)
                 keys[lane] = row(call.k, first + key + lane).data;
-                fetch(first + key + lane + FETCHED_AHEAD);
-            }
             panels.spread_heads(keys, lanes, panels.key_at(key), panels.KEY_STRIDE);
         }
         panels.set_values(count, [&](Int key, float* out) INLINED {
             const Array value = row(call.v, first + key);
             for (Int i = 0; i < head_size; i += LANES) store(out + i, value.get(i, head_size));
         });
-    });
+    };
+    panels.run(read_block, fetch);
 }
 
 void encoder_attention(const EncoderAttentionCall& call) {

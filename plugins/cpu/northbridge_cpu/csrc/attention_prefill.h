@@ -58,11 +58,12 @@ void attend_prefill(const AttentionCall& call, const Queries& queries, const Que
         const Int position = cached + token, ahead = call.ahead ? call.ahead[token] : 0;
         return Sight{window_start(call, position), position + ahead};
     });
-    panels.run([&](Int first, Int count) {
+    auto read_block = [&](Int first, Int count) {
         choose_cache(call.cache_type, [&](auto type) {
             read_cached_block<type>(call, rows, first, count, panels);
         });
-    });
+    };
+    panels.run(read_block, [] {});
 }
 
 void attend_prefills(const AttentionCall& call) {

@@ -79,7 +79,8 @@ struct Array {
     }
 
     INLINE void fetch(Int count) const {
-        for (Int i = 0; i < count * item_bytes(); i += 64) prefetch(data + i);
+        const Byte* end = data + count * item_bytes();
+        for (const Byte* line = data - uintptr_t(data) % 64; line < end; line += 64) prefetch(line);
     }
 
   private:
@@ -117,6 +118,18 @@ INLINE Floats exponential(Floats x) {
     Floats series = splat(1.f / 720);
     for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
     return x < -87.f ? Floats{} : series * Floats((power + 127) << 23);
+}
+
+// 2 to the power x <= 0, about as exact as `exponential` and in fewer operations.
+// Exactly zero from -127 down. NaN stays NaN.
+INLINE Floats power_of_two(Floats x) {
+    // Adding this leaves the result's exponent, with its bias, in the low bits.
+    constexpr float ROUNDER = 0x1.8p23f + 127;
+    x = larger(splat(-127), x);
+    Floats whole = x + ROUNDER, r = x - (whole - ROUNDER);
+    Floats series = (0.00132647271f * r + 0.00967151265f) * r + 0.0555073374f;
+    series = ((series * r + 0.240222421f) * r + 0.693146978f) * r + 1.f;
+    return series * Floats(Words(whole) << 23);
 }
 
 // 2 to the power x <= 0, within 0.02%: enough for a result that becomes a bfloat16.

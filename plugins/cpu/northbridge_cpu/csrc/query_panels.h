@@ -1,6 +1,6 @@
-// Attention for many queries at once, on the tiles of the linear layers. Queries are the panels, one
-// to a lane, so the softmax needs no sum or maximum across lanes. The caller brings the keys and
-// values, a block at a time.
+// Attention for many queries at once, on the tiles of the linear layers. Queries are the panels,
+// one to a lane, so the softmax needs no sum or maximum across lanes. The caller brings the keys
+// and values, a block at a time.
 #pragma once
 
 #include "cache.h"
@@ -78,16 +78,18 @@ class QueryPanels {
         }
     }
 
-    // read_block(first, count) fills in those keys, and calls `set_values`.
-    template <class ReadBlock>
-    void run(const ReadBlock& read_block) {
+    // read_block(first, count) fills in those keys, and calls `set_values`. fetch() is called often
+    // during the arithmetic.
+    template <class ReadBlock, class Fetch>
+    void run(const ReadBlock& read_block, const Fetch& fetch) {
         const Int end = panels[panel_count - 1].newest[PANEL - 1] + 1;
         for (Int first = panels[0].oldest[0]; first < end; first += BLOCK_KEYS) {
             const Int count = least(BLOCK_KEYS, end - first);
             read_block(first, count);
             for (QueryPanel* panel = panels; panel < panels + panel_count; panel++) {
                 const Int visible = least(count, panel->newest[PANEL - 1] + 1 - first);
-                if (visible > 0 && first + count > panel->oldest[0]) attend(*panel, first, visible);
+                if (visible > 0 && first + count > panel->oldest[0])
+                    attend(*panel, first, visible, fetch);
             }
         }
         for (Int p = 0; p < panel_count; p++) write_results(panels[p], rows.first + p * PANEL);
@@ -114,14 +116,14 @@ class QueryPanels {
         }
     }
 
-    // Writes up to LANES heads side by side as out[step * stride + lane], with zeros for the rest.
+    // Writes up to LANES heads side by side as out[step * stride + lane]. The last fills the rest.
     void spread_heads(const Byte* const* heads, Int count, uint32_t* out, Int stride) const {
         const Int head_size = queries.head_size;
         const Number dtype = queries.dtype;
         for (Int step = 0; step < steps_for(head_size); step += LANES) {
-            Words square[LANES] = {};
-            for (Int lane = 0; lane < count; lane++) {
-                const Array head(heads[lane], dtype);
+            Words square[LANES];
+            UNROLL for (int lane = 0; lane < LANES; lane++) {
+                const Array head(heads[least(lane, count - 1)], dtype);
                 if constexpr (PAIRS) square[lane] = head.pairs(2 * step, head_size);
                 else square[lane] = Words(head.get(step, head_size));
             }
@@ -158,7 +160,7 @@ class QueryPanels {
         });
     }
 
-    // Lanes past the last row keep a zero query, which sees what the last row does.
+    // Lanes past the last row see what it does, and their results are dropped.
     template <class SightOf>
     void read_queries(QueryPanel& panel, Int first, const SightOf& sight_of) {
         for (Int i = 0; i < PANEL; i++) panel.highest[i] = UNSEEN, panel.weight[i] = 0;
@@ -177,16 +179,18 @@ class QueryPanels {
             spread_heads(heads + lane, least(LANES, lanes - lane), panel.q + lane, PANEL);
     }
 
-    void attend(QueryPanel& panel, Int first, Int count) {
+    template <class Fetch>
+    void attend(QueryPanel& panel, Int first, Int count, const Fetch& fetch) {
         alignas(64) float scores[BLOCK_KEYS * PANEL];
         const Int head_size = queries.head_size, share_steps = steps_for(count);
-        multiply_rows<PAIRS>(panel.q, keys, KEY_STRIDE, steps_for(head_size), count, scores, false);
+        multiply_rows<PAIRS>(panel.q, keys, KEY_STRIDE, steps_for(head_size), count, scores, false,
+                             fetch);
         for (Int i = count * PANEL; i < share_steps * PER_WORD * PANEL; i += LANES)
             store(scores + i, splat(-__builtin_inff()));
         for (Int lane = 0; lane < PANEL; lane += LANES)
             weigh(panel, lane, first, count, share_steps, scores + lane);
         multiply_rows<PAIRS>((const uint32_t*)scores, values, size, share_steps, head_size,
-                             panel.totals, true);
+                             panel.totals, true, fetch);
     }
 
     // Replaces one vector of queries' scores with their shares, as a panel.
@@ -210,7 +214,7 @@ class QueryPanels {
         auto share = [&](Int key) INLINED {
             Floats score = load<Floats>(scores + key * PANEL);
             return rough ? rough_power_of_two(score * (scale * LOG2_E) - offset)
-                         : exponential(score * scale - highest);
+                         : power_of_two((score * scale - highest) * LOG2_E);
         };
         Floats weight{};
         for (Int step = 0; step < share_steps; step++) {

@@ -61,11 +61,13 @@ struct Sums {
 template <bool PAIRS, int TOKENS, int TOKEN_STRIDE>
 OUTLINED void tile(const uint32_t* panel, const uint32_t* x, Int step_stride,
                                     Int steps, float* out, bool resume, Lookahead ahead) {
+    constexpr bool ONE_OF_MANY = TOKENS > 6 || TOKENS == TILE_TOKENS;
     Sums<TOKENS> sums(out, resume);
     const uint32_t* next_tile = x + TOKENS * TOKEN_STRIDE;
     auto step = [&](Floats(&at)[TOKENS][VECTORS]) INLINED {
         if constexpr (TOKEN_STRIDE > 1) ahead.fetch<2>();
-        if constexpr (TOKEN_STRIDE > 1 && TOKENS > 6) prefetch_near(next_tile), next_tile += TOKENS;
+        if constexpr (TOKEN_STRIDE > 1 && ONE_OF_MANY)
+            prefetch_near(next_tile), next_tile += TOKENS;
         // Whichever side is smaller stays in registers while the other passes through one.
         if constexpr (TOKENS < VECTORS) {
             Words inputs[TOKENS];
@@ -86,10 +88,15 @@ OUTLINED void tile(const uint32_t* panel, const uint32_t* x, Int step_stride,
         }
         panel += PANEL, x += step_stride;
     };
-    for (; steps > 0; steps -= sums.copies) {
-        step(sums.at[0]);
-        if constexpr (sums.copies > 1) step(sums.at[1]);
-        if constexpr (sums.copies > 2) step(sums.at[2]), step(sums.at[3]);
+    if constexpr (ONE_OF_MANY && TOKENS < VECTORS) {
+        // These steps are so short that the loop's own cost shows. Written out, they spill sums.
+        _Pragma("GCC unroll 4") for (; steps > 0; steps--) step(sums.at[0]);
+    } else {
+        for (; steps > 0; steps -= sums.copies) {
+            step(sums.at[0]);
+            if constexpr (sums.copies > 1) step(sums.at[1]);
+            if constexpr (sums.copies > 2) step(sums.at[2]), step(sums.at[3]);
+        }
     }
     sums.write(out);
 }
@@ -103,11 +110,13 @@ INLINE void each_tile(Int tokens, const Use& use) {
         choose_count<MAX>(size + (index < longer), [&](auto count) { use(count, first, index); });
 }
 
-// sums[row][PANEL] = a panel times x[step][row], whose steps lie `stride` apart.
-template <bool PAIRS>
-void multiply_rows(const uint32_t* panel, const uint32_t* x, Int stride, Int steps, Int rows,
-                   float* sums, bool resume) {
+// sums[row][PANEL] = a panel times x[step][row], whose steps lie `stride` apart. `fetch` is called
+// before each tile, so that it can ask for a little memory at a time.
+template <bool PAIRS, class Fetch>
+INLINE void multiply_rows(const uint32_t* panel, const uint32_t* x, Int stride, Int steps, Int rows,
+                          float* sums, bool resume, const Fetch& fetch) {
     each_tile<TILE_TOKENS>(rows, [&](auto count, Int first, Int) {
+        fetch();
         tile<PAIRS, count, 1>(panel, x + first, stride, steps, sums + first * PANEL, resume, {});
     });
 }
