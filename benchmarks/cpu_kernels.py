@@ -1,7 +1,8 @@
 """Times the CPU plugin's kernels on data too large for the processor's caches.
 
 Linear layers in each encoding are set against our bfloat16 and torch's, and decode attention in
-each cache type against the memory bandwidth. NORTHBRIDGE_CPU_ISA picks the instruction set.
+each cache type against the memory bandwidth. Encoders' attention is set against torch's, and
+adapters against the layer that they add to. NORTHBRIDGE_CPU_ISA picks the instruction set.
 """
 
 import argparse
@@ -15,9 +16,12 @@ import torch
 from limits import Machine, fastest, read_memory
 
 from northbridge.backend import (
+    AdapterSpec,
+    AdapterWeights,
     AttentionBatch,
     AttentionSpec,
     CacheType,
+    EncoderAttentionSpec,
     Encoding,
     Hardware,
     InputRounding,
@@ -26,7 +30,8 @@ from northbridge.backend import (
     total_bytes,
 )
 from northbridge_cpu import arena
-from northbridge_cpu.attention import CpuAttention
+from northbridge_cpu.adapters import CpuAdapter
+from northbridge_cpu.attention import CpuAttention, CpuEncoderAttention
 from northbridge_cpu.device import CpuDevice
 from northbridge_cpu.linear import CpuLinear
 
@@ -45,6 +50,7 @@ ENCODINGS: dict[str, tuple[Encoding, InputRounding | None]] = {
 }
 LAYERS, WIDTH, TOKENS = 32, 2048, (1, 16, 512)
 CONTEXT, PAGE = 8000, 16
+ADAPTERS, RANK = 4, 16
 PROBE_BYTES = 256 << 20
 
 
@@ -139,6 +145,51 @@ def long_decode(hardware: Hardware, runs: int) -> None:
         print(f"| {name} | {share:.2f} | {seconds['auto'] / seconds[name]:.2f} |")
 
 
+def encoder_attention(hardware: Hardware, runs: int) -> None:
+    print("\n| Encoder attention, float32 | Speed over torch |\n|---|---|")
+    for segments, length, size in [(32, 32, 32), (4, 256, 32), (1, 1024, 64)]:
+        spec = EncoderAttentionSpec(
+            dtype="float32", heads=12, kv_heads=12, head_size=size, scale=size**-0.5
+        )
+        qkv = torch.randn(segments * length, 3, spec.heads, size).unbind(1)
+        batched = [x.unflatten(0, (segments, length)).transpose(1, 2) for x in qkv]
+        starts = torch.arange(segments + 1, dtype=torch.int32) * length
+        kernel = CpuEncoderAttention(spec, hardware, HOST)
+        ours = functools.partial(kernel.run, *qkv, starts, starts.tolist())
+        theirs = functools.partial(torch.nn.functional.scaled_dot_product_attention, *batched)
+        seconds = interleaved({"ours": [ours], "torch": [theirs]}, runs)
+        speed = seconds["torch"] / seconds["ours"]
+        print(f"| {segments} x {length} tokens, heads of {size} | {speed:.2f} |")
+
+
+def adapters(hardware: Hardware, runs: int) -> None:
+    spec = AdapterSpec(dtype="bfloat16", inputs=WIDTH, outputs=(WIDTH,), rank=RANK, slots=ADAPTERS)
+    base = LinearSpec(dtype="bfloat16", inputs=WIDTH, outputs=WIDTH, encoding=Encoding())
+    kernel, layouts = CpuAdapter(spec, hardware, HOST), spec.weight_layout()
+    dense = random_weight(Encoding(), WIDTH, WIDTH, "bfloat16")
+    layers = []
+    for _ in range(LAYERS):
+        linear = CpuLinear(base, hardware, HOST)
+        linear.load(dense, None)
+        down, up, ranks = (layouts[name].empty(HOST) for name in ("down", "up", "ranks"))
+        layers.append((linear, AdapterWeights(down.normal_(), up.normal_(), ranks.fill_(RANK))))
+
+    def adapted(linear: CpuLinear, weights: AdapterWeights, x: torch.Tensor) -> None:
+        kernel.run(x, linear.run(x), weights, slots[: len(x)])
+
+    slots = torch.arange(max(TOKENS), dtype=torch.int32) % ADAPTERS
+    print(f"\n| Tokens over {ADAPTERS} adapters of rank {RANK} | Speed over none |\n|---|---|")
+    for tokens in TOKENS:
+        x = torch.randn(tokens, WIDTH, dtype=torch.bfloat16)
+        timed = layers[:4] if tokens > 100 else layers
+        work = {
+            "base": [functools.partial(linear.run, x) for linear, _ in timed],
+            "adapted": [functools.partial(adapted, *layer, x) for layer in timed],
+        }
+        seconds = interleaved(work, runs)
+        print(f"| {tokens} | {seconds['base'] / seconds['adapted']:.2f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=15)
@@ -147,6 +198,8 @@ def main() -> None:
     print(f"{hardware.arch} on {torch.get_num_threads()} cores: {machine}.\n")
     linear_layers(hardware, runs)
     long_decode(hardware, runs)
+    encoder_attention(hardware, runs)
+    adapters(hardware, runs)
 
 
 if __name__ == "__main__":
