@@ -7,19 +7,24 @@ if TYPE_CHECKING:
     from northbridge.config import EngineConfig
     from northbridge.engine.adapters import LoRARequest
     from northbridge.engine.params import SamplingParams, StructuredOutputsParams
+    from northbridge.engine.pooling import PoolingParams
     from northbridge.engine.results import CompletionOutput, RequestOutput
     from northbridge.errors import EngineError
     from northbridge.inputs import TextPrompt, TokensPrompt
     from northbridge.llm import LLM
+    from northbridge.pooled import EmbeddingRequestOutput, ScoringRequestOutput
 
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "EmbeddingRequestOutput",
     "EngineConfig",
     "EngineError",
     "LoRARequest",
+    "PoolingParams",
     "RequestOutput",
     "SamplingParams",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
@@ -29,16 +34,19 @@ __all__ = [
 _MODULES = {
     "LLM": "llm",
     "CompletionOutput": "engine.results",
+    "EmbeddingRequestOutput": "pooled",
     "EngineConfig": "config",
     "EngineError": "errors",
     "LoRARequest": "engine.adapters",
+    "PoolingParams": "engine.pooling",
     "RequestOutput": "engine.results",
     "SamplingParams": "engine.params",
+    "ScoringRequestOutput": "pooled",
     "StructuredOutputsParams": "engine.params",
     "TextPrompt": "inputs",
     "TokensPrompt": "inputs",
 }
-_SUBMODULES = ("inputs", "outputs", "sampling_params")
+_SUBMODULES = ("inputs", "lora", "outputs", "sampling_params")
 
 
 def __getattr__(name: str) -> Any:

@@ -272,11 +272,19 @@ def test_an_unknown_model(hub):
         source("acme/tinny")
 
 
+SERVE_BASE = f"Serve {NAME} with --enable-lora --lora-modules NAME="
+
+
 @pytest.mark.parametrize(
     ("file", "content", "cause", "remedy"),
     [
-        ("adapter_config.json", {"base_model_name_or_path": NAME}, f"adapter for {NAME}", "Merge"),
-        ("adapter_config.json", {"base_model_name_or_path": None}, "for another model", "Merge"),
+        (
+            "adapter_config.json",
+            {"base_model_name_or_path": NAME},
+            f"adapter for {NAME}",
+            SERVE_BASE,
+        ),
+        ("adapter_config.json", {"base_model_name_or_path": None}, "for another model", "NAME="),
         ("tiny-Q4_0.gguf", {}, "holds GGUF files", "converted from"),
     ],
 )

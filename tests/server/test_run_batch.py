@@ -47,7 +47,7 @@ def test_answers_are_the_servers_and_a_bad_line_fails_alone(run, server, capsys)
         "[1]": "not a JSON object",
         line("a", prompt="again"): "Line 1 has the same custom_id",
         line(7, prompt="a"): "custom_id must be a string",
-        line("c", "/v1/embeddings"): "url must be one of",
+        line("c", "/v1/audio/speech"): "url must be one of",
         line("d", prompt="a", stream=True): "cannot stream",
         line("e", prompt="a", top_p=9): "top_p must be",
         line("f", prompt="a", model="other"): "'other' does not exist",
@@ -123,3 +123,12 @@ def test_results_are_there_while_it_runs_and_survive_a_kill(run, model, tmp_path
     assert first.count("\n") < 24
     assert run(*lines) == 0 and run.out.read_text().startswith(first)
     assert sorted(int(r["custom_id"]) for r in results(run.out)) == list(range(24))
+
+
+def test_a_model_that_generates_refuses_to_embed_or_score(run):
+    pair = {"query": "a", "documents": ["b"], "queries": "a"}
+    lines = [line(url, url, input="a", **pair) for url in ("/v1/embeddings", "/score", "/rerank")]
+    assert run(*lines) == 1
+    for result in results(run.out):
+        assert result["response"]["status_code"] == 400
+        assert "--runner pooling" in result["error"]["message"]

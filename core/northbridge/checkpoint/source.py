@@ -1,6 +1,7 @@
 """Where a model's files are: a folder, or one commit on the hub."""
 
 import fnmatch
+import json
 import logging
 import re
 from collections.abc import Mapping
@@ -65,6 +66,16 @@ class ModelSource:
         path = self.file(name)
         return read_object(path) if path else None
 
+    def read_json_list(self, name: str) -> list[Any]:
+        """Empty if the model has no such file."""
+        path = self.file(name)
+        if path is None:
+            return []
+        try:
+            return list(json.loads(path.read_bytes()))
+        except (OSError, TypeError, ValueError, RecursionError) as error:
+            raise NorthbridgeError(f"{path} is not a JSON list: {error}.", FETCH_AGAIN) from None
+
     def model_config(self, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """config.json with the overrides, and with `quantization_config` wherever that was kept."""
         config = self.read_json("config.json")
@@ -119,11 +130,11 @@ class ModelSource:
         """Says what the files are instead, where that can be told."""
         adapter = self.read_json("adapter_config.json")
         if adapter is not None:
-            base = adapter.get("base_model_name_or_path") or "another model"
+            base = adapter.get("base_model_name_or_path")
             return NorthbridgeError(
-                f"{self.name} is a PEFT adapter for {base}, not a whole model.",
-                "Merge the two with PEFT's merge_and_unload(), save the result and its tokenizer "
-                "with save_pretrained(), and pass that folder.",
+                f"{self.name} is a PEFT adapter for {base or 'another model'}, not a whole model.",
+                f"Serve {base or 'that model'} with --enable-lora --lora-modules NAME={self.name}, "
+                "and give NAME as a request's model.",
             )
         if any(name.endswith(".gguf") for name in self._listing()):
             return NorthbridgeError(
@@ -237,7 +248,7 @@ class ModelSource:
                         f"The tensor {name} is missing from {shard}, where {_INDEX} puts it.",
                         f"The files of {self.name} may be of different versions. Get them again.",
                     )
-                tensors[name] = header[name]
+                tensors[_current_name(name)] = header[name]
         return tensors
 
 
@@ -277,6 +288,12 @@ def _has_weights(cached: hub.HubCommit) -> bool:
     except NorthbridgeError:
         return False
     return True
+
+
+def _current_name(tensor: str) -> str:
+    """Checkpoints that came from TensorFlow have its names for a LayerNorm's weight and bias."""
+    tensor = tensor.replace("LayerNorm.gamma", "LayerNorm.weight")
+    return tensor.replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 def _by_shard(index: Mapping[str, Any], label: str) -> dict[str, list[str]]:

@@ -13,7 +13,10 @@ from typing import Any
 
 from northbridge.cli.parser import UsageError
 
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+ROUTES = (
+    *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
+    *("/v1/embeddings", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"),
+)
 _ID_PREFIX = "batch_req_"
 _LAYOUT = 'Each line needs "custom_id", "method": "POST", "url" and "body".'
 

@@ -19,7 +19,6 @@ _SHOWN_BY = {
     "n-gram embeddings": ("ngram_size", "engram_layer_ids"),
     "ALiBi": ("alibi", "use_alibi"),
     "cross-attention": ("is_encoder_decoder", "add_cross_attention", "cross_attention_layers"),
-    "an encoder's attention in both directions": ("type_vocab_size",),
 }
 
 

@@ -4,10 +4,10 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Set
-from typing import Any
+from collections.abc import Iterable, Sequence, Set
+from typing import Any, NamedTuple
 
-from northbridge.errors import RequestError
+from northbridge.errors import ContextOverflow, RequestError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE writes a printable byte as itself, and the others as code points from 256 up.
@@ -15,6 +15,38 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(_UNPRINTABLE)}
+
+_CHUNK = 2**15
+_SEAM_TOKENS = 128
+"""More than cutting a text in two can add to its tokens."""
+
+
+class Frame(NamedTuple):
+    """The special tokens that a tokenizer puts around a text, or around a pair."""
+
+    marks: list[list[int]]
+    """Those before each text, and then those after the last."""
+    mark_types: list[list[int]]
+    text_types: list[int]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.marks))
+
+    def ids(self, texts: Sequence[list[int]]) -> list[int]:
+        ids = list(self.marks[0])
+        for text, after in zip(texts, self.marks[1:], strict=True):
+            ids += text + after
+        return ids
+
+    def token_types(self, texts: Sequence[list[int]]) -> list[int] | None:
+        """None if all are zero."""
+        if not any(self.text_types):
+            return None
+        types = list(self.mark_types[0])
+        for text, kind, after in zip(texts, self.text_types, self.mark_types[1:], strict=True):
+            types += [kind] * len(text) + after
+        return types
 
 
 class Tokenizer:
@@ -40,16 +72,29 @@ class Tokenizer:
         self._anchor_length = len(self.decode(self._anchor))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.encode_each([text], add_special_tokens)[0]
+
+    def encode_each(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
         try:
-            text.encode()
+            for text in texts:
+                text.encode()
         except UnicodeEncodeError:
             raise RequestError(
                 "The text has a lone surrogate, so is not Unicode.", "prompt"
             ) from None
         if self._backend is None:
-            return self.hf.encode(text, add_special_tokens=add_special_tokens)
+            return [self.hf.encode(text, add_special_tokens=add_special_tokens) for text in texts]
         # Only the batch calls release the interpreter.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
+
+    @functools.cached_property
+    def text_frame(self) -> Frame:
+        return self._find_frame(1)
+
+    @functools.cached_property
+    def pair_frame(self) -> Frame:
+        return self._find_frame(2)
 
     def encode_mark(self, text: str) -> list[int]:
         """For the middle of a text, so without the space that SentencePiece starts one with."""
@@ -96,6 +141,22 @@ class Tokenizer:
         """None for a tokenizer that is Python code."""
         return None if self._backend is None else self._backend.to_str()
 
+    def _find_frame(self, count: int) -> Frame:
+        """By trying it. Texts can then be cut with no change to settings that threads share."""
+        probe = self.hf(*["a"] * count, return_special_tokens_mask=True)
+        ids, is_mark = probe["input_ids"], probe["special_tokens_mask"]
+        types = probe.get("token_type_ids") or [0] * len(ids)
+        frame, start = Frame([], [], []), 0
+        for _ in range(count):
+            end = is_mark.index(0, start)
+            frame.marks.append(ids[start:end])
+            frame.mark_types.append(types[start:end])
+            frame.text_types.append(types[end])
+            start = end + len(self._anchor)
+        frame.marks.append(ids[start:])
+        frame.mark_types.append(types[start:])
+        return frame
+
     def _find_bytes(self, token: int) -> bytes:
         ids = [*self._anchor, token]
         # The single call keeps the interpreter, which the engine's thread would wait to get back.
@@ -111,3 +172,37 @@ class Tokenizer:
             if all(character in BYTE_OF for character in piece):
                 return bytes(BYTE_OF[character] for character in piece)
         return text.encode()
+
+
+def encode_within(
+    tokenizer: Tokenizer,
+    text: str,
+    limit: int,
+    field: str,
+    *,
+    add_special_tokens: bool,
+    cut: str | None = None,
+) -> list[int]:
+    """A long text is counted in chunks first, so that no more than about `limit` tokens are made.
+
+    What is surely over the limit is refused, unless `cut` names a side that may be dropped.
+    """
+
+    def encode(text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        except RequestError as error:
+            raise RequestError(error.cause, field) from None
+
+    if len(text) > max(limit, _CHUNK):
+        least_tokens = 0
+        for seen in range(_CHUNK, len(text) + _CHUNK, _CHUNK):
+            start = len(text) - seen if cut == "left" else seen - _CHUNK
+            chunk = text[max(start, 0) : start + _CHUNK]
+            least_tokens += len(encode(chunk, add_special_tokens=False)) - _SEAM_TOKENS
+            if least_tokens > limit:
+                if cut is None:
+                    raise ContextOverflow(limit, least_tokens, field=field, at_least=True)
+                text = text[-seen:] if cut == "left" else text[:seen]
+                break
+    return encode(text, add_special_tokens)
