@@ -82,11 +82,11 @@ def test_the_plain_constructor_checks_too():
 @pytest.mark.parametrize(
     ("kwargs", "named"),
     [
-        ({"enable_lora": True}, "LoRA"),
-        ({"fully_sharded_loras": True}, "LoRA"),
+        ({"default_mm_loras": {"image": "x"}}, "LoRA"),
+        ({"lora_dtype": "float16"}, "LoRA"),
         ({"speculative_config": {"method": "ngram"}}, "speculative decoding"),
-        ({"task": "embed"}, "embeddings"),
-        ({"runner": "pooling"}, "embeddings"),
+        ({"task": "reward"}, "embeds or scores"),
+        ({"enable_prompt_embeds": True}, "prompts are text"),
         ({"enable_eplb": True}, "experts are never moved"),
         ({"data_parallel_rank": 2}, "one server runs all the replicas"),
         ({"logprobs_mode": "processed_logprobs"}, "would change"),
@@ -99,8 +99,23 @@ def test_unsupported_features_are_refused_by_name(kwargs, named):
     assert named in problem and flag(next(iter(kwargs))) in problem
 
 
+@pytest.mark.parametrize(
+    "given, name, value",
+    [
+        ({"task": "embed"}, "runner", "pooling"),
+        ({"convert": "embed"}, "runner", "pooling"),
+        ({"limit_mm_per_prompt": "image=4,video=0"}, "image_limit", 4),
+        ({"limit_mm_per_prompt": '{"image": {"count": 2, "width": 9}}'}, "image_limit", 2),
+        ({"limit_mm_per_prompt": {"audio": 1}}, "image_limit", 32),
+        ({"limit_mm_per_prompt": {"image": 4}, "language_model_only": True}, "image_limit", 0),
+    ],
+)
+def test_vllms_spellings_for_pooling_and_images(given, name, value):
+    assert getattr(EngineConfig.from_kwargs(model="m", **given), name) == value
+
+
 def test_all_meaningless_settings_share_one_notice(caplog):
-    harmless = {"swap_space": 4, "nnodes": 1, "enable_lora": False, "task": "generate"}
+    harmless = {"swap_space": 4, "nnodes": 1, "enable_eplb": False, "task": "generate"}
     harmless |= {"attention_backend": "FLASH_ATTN", "kv_cache_dtype": "bfloat16"}
     assert EngineConfig.from_kwargs(model="m", **harmless) == EngineConfig(model="m")
     (notice,) = caplog.messages
@@ -108,7 +123,7 @@ def test_all_meaningless_settings_share_one_notice(caplog):
 
 
 def test_every_problem_is_listed_at_once():
-    found = problems(model="", enable_lora=True, max_modle_len=8, dtype="int3")
+    found = problems(model="", enable_eplb=True, max_modle_len=8, dtype="int3")
     assert len(found) == 4
     assert "--max-modle-len is not a known setting. Did you mean --max-model-len?" in found
 
@@ -147,6 +162,7 @@ def test_any_value_gives_a_stable_config_or_a_refusal(name, value):
     try:
         config = EngineConfig.from_kwargs(**{"model": "m", name: value})
     except Refusal as refusal:
-        assert flag(name.replace("device_memory", "gpu_memory")) in str(refusal) or name == "model"
+        own_name = name.replace("device_memory", "gpu_memory").replace("override_pooler", "pooler")
+        assert flag(own_name) in str(refusal) or name == "model"
     else:
         assert repr(EngineConfig.from_kwargs(**vars(config))) == repr(config)

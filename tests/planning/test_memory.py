@@ -81,7 +81,7 @@ def test_no_tensor_exceeds_the_largest_allocation():
 
 def test_a_context_that_was_not_asked_for_shrinks():
     made = plan(GEMMA, "toy-80", gpu_memory_utilization=0.38)
-    assert made.max_model_len < 262144 and f"to {made.max_model_len:,} tokens" in made.notices[0]
+    assert made.max_model_len < 262144 and f"to {made.max_model_len:,} tokens" in made.notices[-1]
     assert made.concurrency(2048) >= 4
 
 

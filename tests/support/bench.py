@@ -19,16 +19,16 @@ class Bench:
         self.workers = SimulatedWorkers(plan)
         self.loop = Loop(self.workers)
 
-    def add(self, prompt, params=None, salt=None, priority=0):
-        return self.add_call([prompt], params, salt, priority)
+    def add(self, prompt, params=None, salt=None, priority=0, adapter=None):
+        return self.add_call([prompt], params, salt, priority, adapter)
 
-    def add_call(self, prompts, params=None, salt=None, priority=0):
+    def add_call(self, prompts, params=None, salt=None, priority=0, adapter=None):
         params = params or greedy(4)
         rules = SamplingRules(params, self.plan, {END}, None)
         stream = Stream(len(prompts) * params.n, self.loop.abort)
         choices = []
         for prompt in prompts:
-            request = make_request(prompt, rules, self.plan, salt, priority)
+            request = make_request(prompt, rules, self.plan, salt, priority, adapter)
             for offset in range(params.n):
                 sequence = Sequence(request, (params.seed or 0) + offset, stream)
                 choices.append(Choice(sequence, stream, len(choices), None))

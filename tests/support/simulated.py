@@ -6,6 +6,7 @@ A page that is shared wrongly, given back too early or never filled changes the 
 
 import pickle
 from collections import Counter, deque
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -35,9 +36,14 @@ def toy_plan(pools=((None, 200),), *, stages=1, prefix_caching=True, seed=None, 
         enable_prefix_caching=prefix_caching,
         seed=seed,
         scheduling_policy=sizes.pop("policy", "fcfs"),
+        enable_lora="max_loras" in sizes,
+        max_loras=sizes.pop("max_loras", 1),
     )
     fields = {"vocab_size": 24, "max_model_len": 96, "page_size": 4, "long_prompt_threshold": None}
     fields |= {"max_num_seqs": 8, "max_num_batched_tokens": 32, "state_slots": 0} | sizes
+    whole = fields.get("whole_prompts", False)
+    plain = {"images": None, "pooling": None, "is_encoder": False, "whole_prompts": False}
+    fields = plain | {"caches_prefixes": prefix_caching and not whole} | fields
     pools = tuple(PagePool(window, pages + 1) for window, pages in pools)
     return SimpleNamespace(config=config, pools=pools, **fields)
 
@@ -64,6 +70,12 @@ def _state(plan, token, position, prompt_length, read, carried):
     return hash((token, position, bool(threshold and prompt_length > threshold), *seen)) % 2**62
 
 
+def toy_input(token, features, axes, adapter):
+    """A plain token is itself."""
+    extras = [feature for feature in features if feature is not None] + axes + list(adapter or b"")
+    return hash((token, *extras)) if extras else token
+
+
 class SimulatedWorkers:
     """An Executor. It runs a batch only when it is collected, and from a copy, as workers do."""
 
@@ -76,6 +88,7 @@ class SimulatedWorkers:
         self.batches = []
         self.placeholders = 0
         self.deepest = 0
+        self.encoded = []
         self.closed = False
         self._forget()
 
@@ -84,6 +97,8 @@ class SimulatedWorkers:
         self._slots = [{} for _ in self.plan.pools]
         self._recurrent = {}
         self._previous = []
+        self._adapters = {-1: None}
+        self._features = {}
 
     def submit(self, batch):
         self._queue.append(pickle.dumps(batch.to_message()))
@@ -134,8 +149,32 @@ class SimulatedWorkers:
             assert len(set(slots)) == len(counts)
             assert min(slots) > 0 and max(slots) < self.plan.state_slots
 
+    def _inputs(self, batch):
+        """What the model makes of each token, given its picture, its axes and its adapter."""
+        self._adapters.update(batch.adapter_loads)
+        features = [None] * len(batch.token_ids)
+        for use in batch.pictures:
+            for digest in use.evicted:
+                del self._features[digest]
+            if use.picture:
+                assert use.digest not in self._features
+                self._features[use.digest] = use.picture.arrays["features"].tolist()
+                self.encoded.append(use.digest)
+                assert sum(map(len, self._features.values())) <= self.plan.images.cached_tokens
+            for token, row in enumerate(use.rows, use.first):
+                features[row] = self._features[use.digest][token]
+        inputs = []
+        for start, end in pairwise(batch.query_starts):
+            for row in range(start, end):
+                seen_to = row + 1 + (batch.ahead[0][row] if batch.ahead else 0)
+                assert seen_to <= end
+                axes = [axis[row] for axis in batch.axis_positions]
+                adapter = self._adapters[batch.adapter_slots[0][row] if batch.adapter_slots else -1]
+                inputs.append(toy_input(batch.token_ids[row], features[row:seen_to], axes, adapter))
+        return inputs
+
     def _forward(self, batch):
-        size, states = self.plan.page_size, []
+        size, states, inputs = self.plan.page_size, [], self._inputs(batch)
         # Nothing that one sequence writes may be read or overwritten by another in the same step.
         for slots, written in zip(self._slots, batch.slots, strict=True):
             slots.update(dict.fromkeys(written, -7))
@@ -154,7 +193,7 @@ class SimulatedWorkers:
             assert batch.positions[start:end] == list(range(length - end + start, length))
             state_slot = batch.state_slots[0][sequence] if batch.state_slots else None
             for row in range(start, end):
-                token, position = batch.token_ids[row], batch.positions[row]
+                token, position = inputs[row], batch.positions[row]
                 prompt_length = batch.prompt_lengths[row]
                 carried = self._recurrent.get(state_slot)
                 states.append(_state(self.plan, token, position, prompt_length, read, carried))
@@ -173,7 +212,7 @@ def toy_engine(plan=None, tokenizer=None):
     return Engine.on([workers], tokenizer, Defaults({}, frozenset({END}))), workers
 
 
-def expected(plan, prompt, params, choice=0):
+def expected(plan, prompt, params, choice=0, input_at=lambda position, token: token):
     """The output's tokens, and the log-probabilities of every token after the prompt's first."""
     tokens, states, logprobs = list(prompt), [], []
     ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else (END,))}
@@ -183,9 +222,8 @@ def expected(plan, prompt, params, choice=0):
             states.clear()  # They may be those of the short rotary.
         for new in range(len(states), position + 1):
             carried = states[-1] if states else 0
-            states.append(
-                _state(plan, tokens[new], new, len(tokens), lambda _, at: states[at], carried)
-            )
+            token = input_at(new, tokens[new])
+            states.append(_state(plan, token, new, len(tokens), lambda _, at: states[at], carried))
         logits = toy_logits(plan, states[-1:])[0]
         if position + 1 == len(tokens):
             tokens.append(_pick(logits.clone(), tokens, len(prompt), params, ends, choice))

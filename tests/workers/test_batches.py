@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -35,6 +36,7 @@ def test_made_up_batches_keep_to_the_limits_and_reach_them(seed):
         page_size=draw.choice([1, 8, 16]),
         vocab_size=50,
         state_slots=0,
+        pool_counts=Counter(),
     )
     pages = [synthetic.pages_for_any_step(plan)]
     warm_up = list(synthetic.warm_up_steps(plan, pages))

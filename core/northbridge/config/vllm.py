@@ -288,6 +288,11 @@ def _meaningless_value(name: str, value: Any, given: Mapping[str, Any]) -> str |
     return None
 
 
+def _as_text(entry: Any) -> Any:
+    """A YAML file or a program may give as an object what the command line gives as JSON."""
+    return json.dumps(entry, default=str) if isinstance(entry, dict) else entry
+
+
 def _renamed(given: Mapping[str, Any], problems: list[str]) -> dict[str, Any]:
     """Older and newer spellings of settings that we have."""
     options = dict(given)
@@ -299,6 +304,8 @@ def _renamed(given: Mapping[str, Any], problems: list[str]) -> dict[str, Any]:
         if options.get(name) in _POOLING_TASKS:
             del options[name]
             options["runner"] = "pooling"
+    if isinstance(options.get("lora_modules"), list):
+        options["lora_modules"] = [_as_text(entry) for entry in options["lora_modules"]]
     limits = options.get("limit_mm_per_prompt")
     if isinstance(limits, str) and (counts := re.findall(r"(\w+)\s*=\s*(\d+)", limits)):
         options["limit_mm_per_prompt"] = {kind: int(count) for kind, count in counts}

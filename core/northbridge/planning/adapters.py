@@ -39,6 +39,8 @@ def fit_adapter(plan: Plan, path: str) -> bytes:
                 "Use an earlier checkpoint of it, or a --dtype with a wider range.",
             )
         tensors |= {f"{module}.{part}": tensor.contiguous() for part, tensor in own.items()}
+    if not tensors:
+        raise _not_adaptable(path, next(iter(adapter)), plan)
     return safetensors.torch.save(tensors)
 
 
@@ -79,7 +81,7 @@ def _not_adaptable(path: str, name: str, plan: Plan) -> NorthbridgeError:
         return NorthbridgeError(f"{start}, and adapters on experts are not supported.", MERGE_IT)
     return NorthbridgeError(
         f"{start}, which is not one of the projections in the layers of {plan.source.name}. "
-        "Embeddings, heads, routers, vision towers and latent attention's kv_b_proj take no "
+        "Embeddings, heads, vision towers and latent attention's kv_b_proj take no "
         "adapter.",
         f"If it was trained on another model, serve that. Otherwise: {MERGE_IT}",
     )

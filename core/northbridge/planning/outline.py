@@ -52,7 +52,13 @@ def read_outline(
 ) -> Outline:
     """Raises a Refusal that names everything in config.json that cannot be honoured."""
     family_class = find_family(raw, registry.families)
-    pooling = read_pooling(source, config, raw, is_encoder=family_class.is_encoder)
+    pooling = read_pooling(
+        source,
+        config,
+        raw,
+        is_encoder=family_class.is_encoder,
+        generators=family_class.architectures,
+    )
     problems: list[str] = []
     with _noting_config_errors(family_class.name, problems):
         family = make_family(family_class, raw, pooling, image_processor)

@@ -9,6 +9,7 @@ from northbridge.checkpoint.scheme import Scheme
 from northbridge.checkpoint.source import ModelSource, resolve
 from northbridge.config import EngineConfig
 from northbridge.config.adapters import named_adapters
+from northbridge.config.options import flag
 from northbridge.errors import NorthbridgeError, Refusal
 from northbridge.modeling.shorthand import misspelt_fields
 from northbridge.planning.adapters import fit_adapter
@@ -25,6 +26,7 @@ from northbridge.planning.problems import Problem, Unplannable, one_line
 from northbridge.registry import Registry
 
 _MOST_PROBLEMS = 10
+_IMAGE_SETTINGS = ("limit_mm_per_prompt", "mm_processor_kwargs", "allowed_media_domains")
 
 
 def make_plan(
@@ -168,6 +170,10 @@ def _model_notices(outline: Outline, plan: Plan) -> list[str]:
             "--enable-expert-parallel has no effect: it needs a model with experts, and a "
             "--tensor-parallel-size above 1."
         )
+    if "vision_config" not in plan.model_config:
+        given = [flag(name) for name in _IMAGE_SETTINGS if getattr(plan.config, name)]
+        if given:
+            notices.append(f"The model has no vision tower, so {', '.join(given)} has no effect.")
     if plan.long_prompt_threshold and plan.max_model_len > plan.long_prompt_threshold:
         notices.append(
             f"Sequences of over {plan.long_prompt_threshold:,} tokens use the long-context rotary. "

@@ -177,7 +177,7 @@ class RankRecorder(Recorder):
         room, linear = self.settings.adapters, part.choice.spec
         assert isinstance(linear, LinearSpec)
         # A stack's ends, which have no root, run on other rows than the step's tokens.
-        if room is None or not self.root or part.matrices[0].role != "linear":
+        if room is None or not self.root:
             return
         spec = AdapterSpec(
             dtype=linear.dtype,

@@ -14,6 +14,7 @@ from northbridge.errors import Refusal
 from northbridge.execution.capture import CAPTURE
 from northbridge.execution.model import HeldBytes
 from northbridge.planning.devices import device_for
+from northbridge.planning.images import text_only
 from northbridge.planning.memory import settle
 from northbridge.planning.plan import Plan
 from northbridge.planning.planner import make_plan
@@ -105,7 +106,13 @@ class Bringup:
             logger.info("%s", summarize(self.plan))
 
     def settle(self) -> None:
-        plan = settle(self.plan, self.group.call("measure", deadline=self._rehearsing))
+        try:
+            plan = settle(self.plan, self.group.call("measure", deadline=self._rehearsing))
+        except Refusal as refusal:
+            if self.plan.images is None:
+                raise
+            self._leave_tower_out(f"With the vision tower: {' '.join(refusal.problems)}")
+            return
         for notice in plan.notices:
             if notice not in self.plan.notices:
                 logger.warning("%s", notice)
@@ -148,6 +155,16 @@ class Bringup:
             if self._launched:
                 self.group.close()
             self._launcher.close()
+
+    def _leave_tower_out(self, reason: str) -> None:
+        """For when the ranks have less memory than the plan counted on."""
+        self._config = replace(self._config, language_model_only=True)
+        self.plan = self._make_plan()
+        self._launch(self._environment())
+        self.rehearse()
+        self.settle()
+        self.plan = text_only(self.plan, reason)
+        logger.warning("%s", self.plan.remarks[-1])
 
     def _expect_same_weights(self) -> None:
         checksums = self.group.call("checksums", deadline=self._rehearsing)

@@ -47,7 +47,7 @@ def synthetic_batch(plan: Plan, pages: Sequence[int], new: Sequence[int], cached
         axis_positions=[positions.tolist()] * pools["axes"],
         ahead=[zeros] * pools["both_ways"],
         token_types=[zeros] * pools["token_types"],
-        adapter_slots=[(owners % plan.config.max_loras).tolist()] * pools["adapters"],
+        adapter_slots=[zeros] * pools["adapters"],
         prompt_lengths=lengths[owners].tolist(),
         sample_rows=(starts[1:] - 1).tolist(),
         sampling=SamplingBatch.greedy(len(counts)),
