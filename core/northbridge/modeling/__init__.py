@@ -5,7 +5,7 @@ from northbridge.modeling.blocks.attention import Attention, QueryGrowth, Rotary
 from northbridge.modeling.blocks.convolution import GatedConvolution
 from northbridge.modeling.blocks.delta_net import DeltaHeads, GatedDeltaNet
 from northbridge.modeling.blocks.embedding import Embedding
-from northbridge.modeling.blocks.encoder_attention import EncoderAttention, Segments
+from northbridge.modeling.blocks.encoder_attention import EncoderAttention
 from northbridge.modeling.blocks.head import LogitsHead
 from northbridge.modeling.blocks.indexer import Indexer, SharedIndexer
 from northbridge.modeling.blocks.latent_attention import LatentAttention, LatentHeads
@@ -14,11 +14,15 @@ from northbridge.modeling.blocks.mamba2 import Mamba2, MambaHeads
 from northbridge.modeling.blocks.mlp import FeedForward, GatedMlp, Mlp
 from northbridge.modeling.blocks.moe import LatentMoe, Moe, Router, WithSharedExpert
 from northbridge.modeling.blocks.norm import Norm
+from northbridge.modeling.blocks.patch_embedding import PatchConvolution, PatchPixels
+from northbridge.modeling.blocks.patch_rotary import PatchRope
 from northbridge.modeling.blocks.per_layer_embedding import PerLayerEmbedding, WithPerLayerInput
 from northbridge.modeling.blocks.wide_norm import norms_across_heads
 from northbridge.modeling.builder import Builder
 from northbridge.modeling.config import FULL, SLIDING, Config, Heads
 from northbridge.modeling.family import Family
+from northbridge.modeling.patch_tower import PatchTower, Resizer, token_text
+from northbridge.modeling.patches import Patching, Segments
 from northbridge.modeling.pictures import ImageReader, Picture, ReadImage
 from northbridge.modeling.rope import Rope
 from northbridge.modeling.shares import Share
@@ -62,12 +66,18 @@ __all__ = [
     "Moe",
     "Norm",
     "PagedState",
+    "PatchConvolution",
+    "PatchPixels",
+    "PatchRope",
+    "PatchTower",
+    "Patching",
     "PerLayerEmbedding",
     "Picture",
     "Pooling",
     "QueryGrowth",
     "ReadImage",
     "RecurrentState",
+    "Resizer",
     "Rope",
     "Rotary",
     "Router",
@@ -83,4 +93,5 @@ __all__ = [
     "WithPerLayerInput",
     "WithSharedExpert",
     "norms_across_heads",
+    "token_text",
 ]

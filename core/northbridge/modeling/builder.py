@@ -62,6 +62,10 @@ class Builder:
         prefix = self._scope.prefix + (f"{name}." if name else "")
         return self._with_scope(Scope(self._supplier, prefix, self._scope.all_reduce))
 
+    def outermost(self) -> "Builder":
+        """A builder for what stands outside the stack's prefix, as a classifier does."""
+        return self._with_scope(Scope(self._supplier, ""))
+
     def find(self, *names: str) -> str:
         """Whichever of these spellings the checkpoint has tensors under, and else the first."""
         for name in names:
@@ -91,12 +95,16 @@ class Builder:
         """
         return self._supplier.split(total)
 
-    def split_heads(self, heads: int, kv_heads: int) -> HeadShares:
-        """Every rank gets at least one query head, with the KV heads that it reads."""
+    def split_heads(self, heads: int, kv_heads: int, *, may_idle: bool = False) -> HeadShares:
+        """Every rank gets at least one query head, with the KV heads that it reads.
+
+        If ranks `may_idle`, they may outnumber the heads, and some then get no query head.
+        """
         supplier = self._supplier
         query, kv = zip(*split_heads(heads, kv_heads, supplier.ranks), strict=True)
         shares = HeadShares(Share.of(list(query), supplier.rank), Share.of(list(kv), supplier.rank))
-        supplier.note(shares)
+        if not may_idle:
+            supplier.note(shares)
         return shares
 
     # Weights
@@ -194,6 +202,11 @@ class Builder:
             dtype=dtype or self.dtype,
             shares=tuple(shares),
         )
+        return self._supplier.tensor(part)
+
+    def scalar(self, name: str) -> Tensor:
+        """A stored number, which has no dimensions."""
+        part = TensorPart(name=self._scope.prefix + name, shape=(), dtype=self.dtype)
         return self._supplier.tensor(part)
 
     # Kernels

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, overload
 
 from northbridge.backend import Activation, MlpActivation
@@ -36,8 +36,10 @@ class Config(Mapping[str, Any]):
     A reader raises NorthbridgeError for a bad value, which becomes a refusal.
     """
 
-    def __init__(self, fields: Mapping[str, Any]) -> None:
+    def __init__(self, fields: Mapping[str, Any], place: str = "") -> None:
         self._fields = fields
+        self._place = place
+        """Stands before a field's name in a message."""
 
     def __getitem__(self, name: str) -> Any:
         return self._fields[name]
@@ -49,10 +51,28 @@ class Config(Mapping[str, Any]):
         return len(self._fields)
 
     def changed(self, **fields: Any) -> "Config":
-        return Config({**self._fields, **fields})
+        return Config({**self._fields, **fields}, self._place)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        return Config({**defaults, **_without_nulls(self._fields)}, self._place)
+
+    def section(self, name: str, defaults: Mapping[str, Any]) -> "Config":
+        """The fields that are nested under `name`, as those of `vision_config` are."""
+        fields = self.get(name) or {}
+        if not isinstance(fields, Mapping):
+            raise NorthbridgeError(f"{self._place}{name} must be an object, not {fields!r}")
+        return Config(fields, f"{self._place}{name}.").with_defaults(defaults)
+
+    def require(self, name: str, supported: Any) -> None:
+        """The field must have this value, or none."""
+        if self.get(name) not in (None, supported):
+            raise NorthbridgeError(
+                f"{self._place}{name} is {self[name]!r}, and only {supported!r} is supported"
+            )
 
     def size(self, name: str, default: int | None = None, *, most: int = LARGEST_SIZE) -> int:
         value = default if self.get(name) is None else self[name]
+        name = self._place + name
         if value is None:
             raise NorthbridgeError(f"{name} is missing")
         if isinstance(value, float) and value.is_integer():
@@ -72,7 +92,7 @@ class Config(Mapping[str, Any]):
         if value is None:
             return default
         if type(value) not in (int, float) or not 0 < value < float("inf"):
-            raise NorthbridgeError(f"{name} must be a positive number, not {value!r}")
+            raise NorthbridgeError(f"{self._place}{name} must be a positive number, not {value!r}")
         return float(value)
 
     def flag(self, name: str) -> bool:
@@ -82,7 +102,8 @@ class Config(Mapping[str, Any]):
         """What the field's value means, among those that are supported."""
         if self[name] not in meanings:
             raise NorthbridgeError(
-                f"{name} is {self[name]!r}, and only these are supported: {', '.join(meanings)}"
+                f"{self._place}{name} is {self[name]!r}, "
+                f"and only these are supported: {', '.join(meanings)}"
             )
         return meanings[self[name]]
 
@@ -93,8 +114,8 @@ class Config(Mapping[str, Any]):
             raise NorthbridgeError(f"{name} does not have one entry for each of {layers} layers")
         return Config({name: self[name][index]}).choice(name, meanings)
 
-    def activation(self) -> Activation:
-        return self.choice("hidden_act", _ACTIVATIONS)
+    def activation(self, name: str = "hidden_act") -> Activation:
+        return self.choice(name, _ACTIVATIONS)
 
     def mlp_activation(self, name: str = "hidden_act") -> MlpActivation:
         """For an `Mlp` or for experts, which may also square a ReLU."""
@@ -158,6 +179,13 @@ class Config(Mapping[str, Any]):
         Config(parameters).factor("rope_theta")
         max_positions = self.size("max_position_embeddings")
         return _shared_rope(json.dumps(parameters), self.heads().size, max_positions)
+
+    def axis_sections(self, default: Sequence[int]) -> Sequence[int]:
+        """How many of a multi-axis rotary's pairs go by time, by height and by width."""
+        sections = self._rope_parameters(FULL).get("mrope_section", default)
+        if len(sections) != 3 or any(type(size) is not int or size < 0 for size in sections):
+            raise NorthbridgeError(f"mrope_section must be three whole numbers, not {sections!r}")
+        return list(sections)
 
     def _rope_parameters(self, layer_type: str) -> dict[str, Any]:
         """Gathers the rotary's fields from all the places where configs have kept them."""

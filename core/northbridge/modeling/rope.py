@@ -29,6 +29,8 @@ class Rope:
     """A sequence that is longer than this uses `long_frequencies` throughout."""
     reach: int = 0
     """The context that the scaling is meant for, which may exceed max_position_embeddings."""
+    axes: tuple[int, ...] = ()
+    """For each pair, which of `Step.axis_positions` turns it, in a step that has them."""
 
 
 class RopeTable:
@@ -38,21 +40,28 @@ class RopeTable:
         self.rope = rope
         self.frequencies = torch.tensor(rope.frequencies, dtype=torch.float32).to(device)
         self.long_frequencies = torch.tensor(rope.long_frequencies, dtype=torch.float32).to(device)
+        self.axes = torch.tensor(rope.axes, dtype=torch.int64).to(device)
 
     def __call__(self, positions: Tensor, prompt_lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`positions` is [tokens], or [tokens, pairs] if each pair has its own."""
+        if positions.ndim == 1:
+            positions = positions[:, None]
         frequencies = self.frequencies
         if self.rope.long_after is not None:
             assert prompt_lengths is not None
             is_long = prompt_lengths[:, None] > self.rope.long_after
             frequencies = torch.where(is_long, self.long_frequencies, frequencies)
-        angles = positions[:, None] * frequencies
+        angles = positions * frequencies
         if self.rope.magnitude == 1:
             return angles.cos(), angles.sin()
         return angles.cos() * self.rope.magnitude, angles.sin() * self.rope.magnitude
 
     def angles_of(self, step: Step) -> tuple[Tensor, Tensor]:
         """float32 cosines and sines, each [tokens, pairs]."""
-        return self(step.positions, step.prompt_lengths)
+        positions = step.positions
+        if self.rope.axes and step.axis_positions:
+            positions = torch.stack(step.axis_positions, 1).index_select(1, self.axes)
+        return self(positions, step.prompt_lengths)
 
 
 @functools.lru_cache(maxsize=16)

@@ -15,6 +15,7 @@ from northbridge.models.gpt2 import Gpt2
 from northbridge.models.gpt_oss import GptOss
 from northbridge.models.granite import Granite, GraniteMoe
 from northbridge.models.granite_hybrid import GraniteHybrid
+from northbridge.models.idefics3 import Idefics3
 from northbridge.models.lfm2 import Lfm2
 from northbridge.models.llama import Llama
 from northbridge.models.llama4 import Llama4
@@ -82,5 +83,6 @@ def register_families() -> list[type[Family]]:
         Starcoder2,
         GptOss,
         Gpt2,
+        Idefics3,
         *ENCODERS,
     ]

@@ -67,6 +67,7 @@ class Attention:
         interleaved: bool = False,
         window: int | None = None,
         chunk: int | None = None,
+        both_ways: bool = False,
         scale: float | None = None,
         soft_cap: float | None = None,
         sinks: str | None = None,
@@ -92,6 +93,7 @@ class Attention:
         `gate` names a module that gives those values instead.
         A layer that `borrows_from` another has only queries, and that one must say that it `lends`.
         With a `chunk` in place of a window, a query sees only its own run of that many tokens.
+        With `both_ways` it also sees the rest of its picture, if the tower says `both_ways` too.
         `sinks` names a score for each head, which takes a share of the softmax and gives nothing.
         `scale` defaults to 1 / sqrt(head size), and `output_bias` to `bias`.
         """
@@ -122,6 +124,7 @@ class Attention:
             sinks=sinks is not None,
             soft_cap=soft_cap,
             cache_type=b.cache_type,
+            both_ways=both_ways,
         )
         self.kernel = b.kernel(AttentionKernel, self.spec)
         if borrows_from is None:

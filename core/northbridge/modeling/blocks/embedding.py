@@ -17,7 +17,10 @@ class Embedding:
         scale: float = 1.0,
         positions: Tensor | None = None,
     ) -> None:
-        """`positions` is a learned table, whose rows are added after scaling."""
+        """`positions` is a learned table, whose rows are added after scaling.
+
+        An image token gets the first columns of the tower's features, which are not scaled.
+        """
         self.look_up = b.look_up(vocabulary)
         self.scale = scale
         self.positions = positions
@@ -26,6 +29,8 @@ class Embedding:
         x = self.look_up(step.token_ids)
         if self.scale != 1:
             x = x * self.scale
+        if step.image_rows is not None and step.image_features is not None:
+            x.index_copy_(0, step.image_rows, step.image_features[:, : x.shape[1]])
         if self.positions is not None:
             x = x + functional.embedding(step.positions, self.positions)
         return x

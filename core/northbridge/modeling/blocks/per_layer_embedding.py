@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from northbridge.backend import Activation
-from northbridge.modeling.blocks.embedding import Embedding
 from northbridge.modeling.blocks.norm import Norm
 from northbridge.modeling.builder import Builder
 from northbridge.modeling.shares import Share
@@ -27,12 +26,15 @@ class PerLayerEmbedding:
         layers: int,
         size: int,
         eps: float,
+        image_stand_in: int = 0,
     ) -> None:
-        self.embedding, self.size = embedding, size
+        """Image tokens take the inputs of the token `image_stand_in`."""
+        self.embedding, self.size, self.image_stand_in = embedding, size, image_stand_in
         hidden, width = vocabulary.hidden, layers * size
         table = Vocabulary(size=vocabulary.size, hidden=width, embedding="embed_tokens_per_layer")
+        self.look_up = b.look_up(table)
         # The input is the sum of two parts, divided by the square root of two.
-        self.look_up = Embedding(b, table, scale=(size / 2) ** 0.5)
+        self.scale = (size / 2) ** 0.5
         self.project = b.linear("per_layer_model_projection", inputs=hidden, outputs=width)
         # Dividing what is normed by sqrt(hidden) is the same as this larger epsilon.
         self.norm = Norm(b.at("per_layer_projection_norm"), size, eps * hidden)
@@ -44,7 +46,11 @@ class PerLayerEmbedding:
     def __call__(self, step: Step) -> Tensor:
         x = self.embedding(step)
         projected = self.norm(self.project(x, step).unflatten(1, (-1, self.size)))
-        return torch.cat([x, projected.flatten(1).add_(self.look_up(step))], -1)
+        token_ids = step.token_ids
+        if step.image_rows is not None:
+            token_ids = token_ids.index_fill(0, step.image_rows, self.image_stand_in)
+        looked_up = self.look_up(token_ids) * self.scale
+        return torch.cat([x, projected.flatten(1).add_(looked_up)], -1)
 
 
 class WithPerLayerInput:

@@ -1,0 +1,1 @@
+"""The built-in families' vision towers, each with its reader."""
