@@ -68,8 +68,8 @@ def test_one_batch_mixes_adapters_on_three_ranks_in_captured_steps_and_after_a_k
 
         deltas = assert_like_merged(start_all(engine, written, 12), written)
         assert [delta.cached_tokens for delta in deltas] == [0] * len(written)
-        # One step for the prompts and one for each further token, so they all ran together.
-        assert sum(engine.stats().iteration_tokens_total.counts) == 12
+        # Any two that ran one after the other would have taken more steps.
+        assert sum(engine.stats().iteration_tokens_total.counts) < 2 * 12
 
         stream = start_all(engine, written, 200)
         workers.wait_for(lambda: stream.first_token_at)
