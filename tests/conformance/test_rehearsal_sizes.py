@@ -48,7 +48,7 @@ class WrongInABucketsPrefill(ReferenceAttention):
 class WrongInALargeImageStep(ReferenceEncoderAttention):
     def run(self, q, k, v, starts, host_starts):
         result = super().run(q, k, v, starts, host_starts)
-        result[2**15 :] = 0
+        result[4096:] = 0
         return result
 
 
@@ -93,7 +93,7 @@ HEADS = {"dtype": "float16", "heads": 1, "kv_heads": 1, "head_size": 16, "scale"
 @pytest.mark.parametrize(
     ("kernel", "spec", "tokens"),
     [
-        (WrongInALargeImageStep, EncoderAttentionSpec(**HEADS), (1, 2**16)),
+        (WrongInALargeImageStep, EncoderAttentionSpec(**HEADS), (1, 8192)),
         (StaysCausal, AttentionSpec(page_size=16, both_ways=True, **HEADS), (1, 16)),
         (
             ForgetsTheLastSlot,

@@ -238,7 +238,7 @@ def cases(make: CaseMaker) -> Iterator[Case]:
             "rank": 16,
             "slots": 3,
         }
-        alternatives = []
+        alternatives: list[list[Options]] = []
         if "inputs" not in fields and "outputs" not in fields:
             alternatives.append([{"inputs": 256, "outputs": (256, 128)}])
         if "rank" not in fields:

@@ -75,8 +75,8 @@ def check(
         # As many segments in the other order, which shows a layout that was kept.
         starts = [count - start for start in reversed(starts)]
         buffers.refill(placed[-1], torch.tensor(starts, dtype=torch.int32))
-        for rows, other in zip(inputs, draw(), strict=True):
-            rows.refill(other)
+        for held, rows in zip(inputs, draw(), strict=True):
+            held.refill(rows)
         (result,) = tester.run_guarded(kernel, buffers, partial(kernel.run, *placed, starts))
         which_run = f"for {count} other tokens in the same buffers"
         _judge(tester, spec, which_run, inputs, starts, result, allowed)

@@ -4,7 +4,8 @@ A plugin registers kernel classes. Planning calls only their class methods, whic
 worker then makes an instance for each layer. For every `run`:
 
 - No size is zero. An activation's last dimension is contiguous; its other strides are arbitrary.
-- Inputs are left unchanged, bar the cache. Results are new, contiguous and in the spec's dtype.
+- Inputs are left unchanged, bar the cache and the result that an adapter adds to.
+- Results are new, contiguous and in the spec's dtype.
 - A kernel that compiles on first use picks variants by the spec and by the token count rounded
   up to a power of two, and by nothing else: those are the sizes that the core warms up.
 """

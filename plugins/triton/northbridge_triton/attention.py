@@ -94,10 +94,10 @@ class TritonAttention(Portable, AttentionKernel):
     def prepare(self, batch: AttentionBatch) -> PreparedBatch:
         if batch.decodes == len(batch.lengths):
             return PreparedBatch(batch, None)
-        assert batch.host_query_starts is not None
         if self.spec.both_ways and batch.ahead is None:
             # One variant serves steps with images and without.
             batch = replace(batch, ahead=batch.lengths.new_zeros(len(batch.slots)))
+        assert batch.host_query_starts is not None
         new_tokens = np.diff(batch.host_query_starts)[batch.decodes :]
         tile_rows = self.prefill_tiles.rows
         counts = [ceil_div(count * self.group, tile_rows) for count in new_tokens.tolist()]
