@@ -15,6 +15,7 @@ from northbridge.chat.media.parts import ImagePart
 from northbridge.chat.media.reading import read_prompt
 from northbridge.chat.model import ChatModel
 from northbridge.chat.notations import unknown_parsers
+from northbridge.chat.prompt import WrittenPrompt
 from northbridge.chat.template import ChatTemplate
 from northbridge.config import EngineConfig
 from northbridge.config.arguments import refuses_by_name
@@ -97,7 +98,7 @@ class LLM(PoolingMethods):
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them."""
         self.engine.require_generator()
-        tokenizer = self.engine.require_tokenizer("messages")
+        self.engine.require_tokenizer("messages")
         chat_model = self._chat_model(chat_template, chat_template_kwargs)
         if not isinstance(messages, list | tuple) or not messages:
             raise RequestError("messages must be a list of one or more messages.", "messages")
@@ -115,9 +116,9 @@ class LLM(PoolingMethods):
             )
             offline.choose_tools(conversation, tool_choice)
             with naming_prompt(index, len(histories)):
-                text = chat_model.render(conversation)
-                inputs.append(_Input(text, tokenizer.encode(text, add_special_tokens=False)))
-            forms.append((conversation, text))
+                written = chat_model.write(conversation)
+                inputs.append(self._chat_input(written))
+            forms.append((conversation, written.text))
         given = self._params_for_each(sampling_params, len(inputs))
         answers = [
             offline.Answer(chat_model, conversation, text, params)
@@ -162,10 +163,19 @@ class LLM(PoolingMethods):
                 template,
                 default_variables=variables,
                 keeps_unknown_notation=True,
+                images=self.engine.images,
                 **self._parsers,
             )
             last = self._last_chat = (settings, model)
         return last[1]
+
+    def _chat_input(self, written: WrittenPrompt) -> _Input:
+        text, images = written.text, written.images
+        if images:
+            return _Input(
+                text, self._read_images(text, images, "messages", add_special_tokens=False)
+            )
+        return _Input(text, self.engine.require_tokenizer().encode(text, add_special_tokens=False))
 
     def _input(self, prompt: Any) -> _Input:
         salt, images = None, []

@@ -12,7 +12,13 @@ import pytest
 
 from northbridge.chat.conversation import Conversation
 from northbridge.chat.model import ChatModel
-from tests.support.histories import TOOLS, check_histories, check_reading_back
+from tests.support.histories import (
+    TOOLS,
+    any_images,
+    check_histories,
+    check_image_histories,
+    check_reading_back,
+)
 
 pytestmark = pytest.mark.vendors
 
@@ -108,3 +114,70 @@ def test_the_reasoning_before_a_call_is_there_when_its_result_comes(
     model = ChatModel(tokenizer, templates[name])
     prompt = model.render(Conversation(messages=messages, tools=TOOLS))
     assert prompt.count("I wonder.") == 1 and prompt.count("Wait.") == bool(text)
+
+
+# By family: what the names of its templates are, and its mark for an image.
+VISION_FAMILIES = {
+    "gemma3": (r"gemma3$", "<start_of_image>"),
+    "gemma4": (r"gemma4|google-gemma-4", "<|image|>"),
+    "qwen2_5_vl": (r"qwen2_5_vl", "<|image_pad|>"),
+    "qwen3_vl": (r"qwen3_vl", "<|image_pad|>"),
+    "qwen3_5": (r"qwen3_[568]|Qwen3\.5", "<|image_pad|>"),
+    "mistral3": (r"mistral_(large|medium)|mistralai-Ministral|Mistral-Small", "[IMG]"),
+    "idefics3": (r"smolvlm|idefics3", "<image>"),
+}
+IMAGE = {"type": "image", "url": "a"}
+ASK, MORE = ({"type": "text", "text": text} for text in ("What is it? ", "Be brief."))
+
+
+def as_parts(message):
+    if isinstance(message["content"], list):
+        return message
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_a_familys_templates_with_images(tokenizer, templates, family):
+    pattern, mark = VISION_FAMILIES[family]
+    names = [name for name in templates if re.match(pattern, name)]
+    assert names
+    for name in names:
+        print(name)
+        model = ChatModel(tokenizer, templates[name], images=any_images(mark))
+        check_image_histories(model, mark, 100, name)
+        for parts in ([IMAGE], [IMAGE, ASK], [ASK, IMAGE], [ASK, MORE, IMAGE, IMAGE, ASK]):
+            turns = [("system", "Look."), ("user", parts), ("assistant", "Hm."), ("user", parts)]
+            messages = [{"role": role, "content": content} for role, content in turns]
+            for history in (messages, messages[1:2]):
+                # A template that takes only parts has no prompt for a string.
+                given = history
+                if "Hello." not in model.template.render([{"role": "user", "content": "Hello."}]):
+                    given = [as_parts(message) for message in history]
+                theirs = tokenizer.apply_chat_template(
+                    given,
+                    chat_template=templates[name],
+                    add_generation_prompt=True,
+                    tokenize=False,
+                )
+                assert model.render(Conversation(messages=history)) == theirs
+
+
+@pytest.mark.parametrize(
+    ("name", "mark"),
+    [
+        ("gemma4_v10", "<|image|>"),
+        ("qwen3_vl", "<|image_pad|>"),
+        ("qwen3_5_think", "<|image_pad|>"),
+        ("mistral_medium_3_5", "[IMG]"),
+    ],
+)
+def test_an_image_in_a_result_is_where_the_template_puts_it(tokenizer, templates, name, mark):
+    function = {"name": "tide", "arguments": {"port": "Brest"}}
+    call = {"type": "function", "id": "call00001", "function": function}
+    messages = [
+        {"role": "user", "content": "Hello."},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call00001", "content": [ASK, IMAGE, MORE]},
+    ]
+    model = ChatModel(tokenizer, templates[name], images=any_images(mark))
+    assert model.render(Conversation(messages=messages)) == model.template.render(messages)

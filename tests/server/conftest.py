@@ -1,6 +1,9 @@
+import contextlib
+import http.server
 import importlib.util
 import json
 import socket
+import threading
 
 import pytest
 import transformers
@@ -75,3 +78,43 @@ def connect():
         return connection
 
     return send
+
+
+class ImageHost(http.server.ThreadingHTTPServer):
+    """A web server on this machine, which is 127.0.0.1 by one name and localhost by another."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), ImageHandler)
+        self.pages = {}
+        self.asked = []
+
+    def add(self, body=b"", status=200, **headers):
+        """Gives the page's URL. `body` may be an iterable, which is sent a piece at a time."""
+        path = f"/{len(self.pages)}?signature=secret"
+        self.pages[path] = (status, headers, [body] if isinstance(body, bytes) else body)
+        return f"http://127.0.0.1:{self.server_port}{path}"
+
+
+class ImageHandler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        status, headers, pieces = self.server.pages[self.path]
+        with contextlib.suppress(ConnectionError):
+            self.send_response(status)
+            for name, value in headers.items():
+                self.send_header(name.replace("_", "-"), value)
+            self.end_headers()
+            for piece in pieces:
+                self.wfile.write(piece)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def image_host(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    with ImageHost() as host:
+        threading.Thread(target=host.serve_forever, args=(0.01,), daemon=True).start()
+        yield host
+        host.shutdown()

@@ -82,7 +82,7 @@ def test_a_named_tool_fits_its_schema(server):
 
 def test_errors_have_anthropics_shape(server):
     image = {"type": "image", "source": {"type": "url", "url": "http://example.invalid/a.png"}}
-    with pytest.raises(anthropic.BadRequestError, match="only text") as refusal:
+    with pytest.raises(anthropic.BadRequestError, match="takes no images") as refusal:
         create(server, messages=[{"role": "user", "content": [image]}])
     assert anthropic.types.ErrorResponse(**refusal.value.body).error.type == "invalid_request_error"
     with pytest.raises(anthropic.NotFoundError, match="not_found_error"):

@@ -1,9 +1,13 @@
+import contextlib
 import json
 
 import pytest
 
+from northbridge.config import EngineConfig
+from northbridge.engine.engine import Engine
 from northbridge.server import limits
-from tests.support.serving import USER
+from tests.support.serving import USER, serving
+from tests.support.tiny import tiny_model
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 VALID = {CHAT: {"messages": USER, "max_tokens": 1}, TEXT: {"prompt": "a", "max_tokens": 1}}
@@ -151,8 +155,20 @@ def test_odd_but_allowed_values_get_an_answer(server, change):
 
 
 def test_unknown_routes_answer_in_json(server):
-    reply = server.http.post("/v1/embeddings", json={})
-    assert reply.status_code == 404 and "not supported" in reply.json()["error"]["message"]
+    reply = server.http.post("/v1/load_lora_adapter", json={})
+    assert reply.status_code == 404 and "--allow-runtime-lora" in reply.json()["error"]["message"]
     reply = server.http.get(CHAT)
     assert (reply.status_code, reply.headers["allow"]) == (405, "POST") and reply.json()["error"]
     assert server.http.put("/ping").headers["allow"] == "GET, HEAD, POST"
+
+
+def test_a_model_that_pools_says_so_before_it_misses_its_chat_template(tmp_path):
+    folder = tiny_model("llama", tmp_path)
+    (folder / "chat_template.jinja").unlink()
+    config = EngineConfig(model=str(folder), dtype="float32", runner="pooling")
+    body = {"messages": USER, "prompt": "a", "input": "a", "max_tokens": 1}
+    with contextlib.closing(Engine(config)) as engine, serving(engine) as server:
+        for path in (CHAT, "/v1/completions", "/v1/responses", "/v1/messages", "/invocations"):
+            reply = server.http.post(path, json=body)
+            assert reply.status_code == 400 and "generates no text" in reply.text
+        assert server.http.get("/overview").json()["phase"] == "ready"

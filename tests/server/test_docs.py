@@ -10,7 +10,9 @@ def test_every_limit_is_stated():
     page = (DOCS / "limits.md").read_text()
     for name, value in vars(limits).items():
         if name.isupper():
-            stated = f"{value // 1024} KiB" if name.endswith("BYTES") else f" {value:,}"
+            stated = f" {value:,}"
+            if name.endswith("BYTES"):
+                stated = f"{value // 2**30} GiB" if value >= 2**30 else f"{value // 1024} KiB"
             assert stated in page, name
 
 

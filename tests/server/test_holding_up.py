@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from northbridge.engine.text.tokenizer import encode_within
 from northbridge.server import limits
-from northbridge.server.prompts import encode_within
 from tests.support.serving import MODEL, USER, serving, wait_until
 
 TEXT = "/v1/completions"

@@ -8,11 +8,16 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
+from PIL import Image, ImageDraw
 
+from tests.support.histories import data_url, image_bytes
 from tests.support.serving import Served
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 WEATHER = {
     "type": "function",
@@ -45,6 +50,54 @@ def test_granite_calls_a_tool_and_uses_its_result(tmp_path):
         chunks = [chunk.choices[0] for chunk in create(messages=messages, **fields, stream=True)]
         answer = "".join(chunk.delta.content or "" for chunk in chunks)
         assert "17" in answer and chunks[-1].finish_reason != "tool_calls", answer
+
+
+def drawing(shape, colour):
+    image = Image.new("RGB", (480, 480), "white")
+    getattr(ImageDraw.Draw(image), shape)((90, 90, 390, 390), fill=colour)
+    return image
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"do_image_splitting": False}, pytest.param({}, marks=pytest.mark.vendors)],
+    ids=["one tile", "17 tiles"],
+)
+def test_smolvlm_sees_what_transformers_sees(tmp_path, settings):
+    images = {"red": drawing("ellipse", "red"), "blue": drawing("rectangle", "blue")}
+    question = {"type": "text", "text": "What colour is the shape?"}
+    flags = ["--dtype", "float32", "--max-model-len", 2048]
+    flags += ["--mm-processor-kwargs", json.dumps(settings)]
+    fields = {"model": SEEING, "temperature": 0, "max_tokens": 8, "logprobs": True}
+    fields |= {"top_logprobs": 5, "extra_body": {"return_token_ids": True}}
+    fields["extra_body"]["return_tokens_as_token_ids"] = True
+    replies = {}
+    with Served(tmp_path / "log", SEEING, *flags) as served:
+        create = served.ready().openai.chat.completions.create
+        for colour, image in images.items():
+            part = {"type": "image_url", "image_url": {"url": data_url(image_bytes(image))}}
+            messages = [{"role": "user", "content": [part, question]}]
+            replies[colour] = create(messages=messages, **fields)
+
+    processor = transformers.AutoProcessor.from_pretrained(SEEING, **settings)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(SEEING, dtype=torch.float32)
+    messages = [{"role": "user", "content": [{"type": "image"}, question]}]
+    prompt = processor.apply_chat_template(messages, add_generation_prompt=True)
+    for colour, reply in replies.items():
+        [choice] = reply.choices
+        assert [name for name in images if name in choice.message.content.lower()] == [colour]
+        inputs = processor(text=prompt, images=[images[colour]], return_tensors="pt")
+        assert reply.prompt_token_ids == inputs["input_ids"][0].tolist()
+        ids = torch.tensor([reply.prompt_token_ids + choice.token_ids[:-1]])
+        pixels = {name: inputs[name] for name in ("pixel_values", "pixel_attention_mask")}
+        with torch.no_grad():
+            rows = model(ids, **pixels).logits[0, -len(choice.token_ids) :].log_softmax(-1)
+        errors = []
+        for row, token in zip(rows, choice.logprobs.content, strict=True):
+            for top in token.top_logprobs:
+                errors.append(abs(top.logprob - row[int(top.token.removeprefix("token_id:"))]))
+        print(f"{choice.message.content!r} is within {max(errors):.5f}")
+        assert max(errors) < 0.01
 
 
 QUESTIONS = [

@@ -1,9 +1,12 @@
 """Random conversations, and what must hold for them on any chat template."""
 
+import base64
+import io
 import itertools
 import json
 import random
 from itertools import pairwise
+from types import SimpleNamespace
 
 from northbridge.chat.conversation import Conversation, function_tool
 from northbridge.chat.notations.writing import write_calls
@@ -88,6 +91,41 @@ def check_histories(model, count, seed=0):
         prompt = model.render(Conversation(messages=messages, tools=tools))
         lost = [word for word in [*words, *(TOOL_TEXTS if tools else ())] if word not in prompt]
         assert not lost and "zq" not in prompt, (lost, messages, prompt)
+
+
+def image_bytes(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def data_url(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def any_images(mark):
+    """For a ChatModel with no engine."""
+    return SimpleNamespace(mark=mark, check_count=lambda count, field: None)
+
+
+def check_image_histories(model, mark, count, seed=0):
+    """Each image is named for the word before it, which shows whether their order is right."""
+    rng = random.Random(seed)
+    for _ in range(count):
+        messages, words = random_history(rng)
+        names = []
+        for message in messages:
+            if message["content"] and rng.random() < 0.5:
+                first, _, rest = message["content"].partition(" ")
+                parts = [{"type": "text", "text": first}, {"type": "image", "url": first}]
+                message["content"] = [*parts, {"type": "text", "text": rest}]
+                names.append(first)
+        tools = TOOLS if rng.random() < 0.7 else ()
+        written = model.write(Conversation(messages=messages, tools=tools))
+        prompt = written.text
+        assert all(word in prompt for word in words) and "zq" not in prompt, (messages, prompt)
+        assert prompt.count(mark) == len(names), (messages, prompt)
+        assert [image.source for image in written.images] == sorted(names, key=prompt.index)
 
 
 def random_arguments(rng):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from northbridge.backend import CallForm
+from northbridge.chat.image_slots import with_image_parts
 from northbridge.chat.messages import Message
 from northbridge.chat.notations.patterns import fill, marker_of
 from northbridge.chat.notations.writing import nine_characters, write_calls
@@ -22,6 +23,8 @@ class Repairs:
     """What a template needs. The defaults change nothing."""
 
     content_as_parts: bool = False
+    image_roles: tuple[str, ...] = ()
+    """Those whose images the template shows as parts. Any other's are written into its text."""
     developer_as_system: bool = False
     one_system: bool = False
     """The system messages at the start become one."""
@@ -101,9 +104,17 @@ def repair(
 
 def with_parts(messages: list[Message], repairs: Repairs) -> list[Message]:
     """The last repair, after which content may not be text."""
+    if repairs.image_roles:
+        messages = with_image_parts(messages, repairs.image_roles)
     if not repairs.content_as_parts:
         return messages
-    return [m | {"content": [{"type": "text", "text": m["content"] or ""}]} for m in messages]
+    return [_as_parts(message) for message in messages]
+
+
+def _as_parts(message: Message) -> Message:
+    if isinstance(message["content"], list):
+        return message
+    return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
 
 
 def respell_ids(messages: list[Message], pattern: str) -> None:

@@ -19,7 +19,7 @@ from northbridge.chat.notations import (
 from northbridge.chat.notations.known_calls import HERMES, JSON_LIST
 from northbridge.chat.notations.patterns import marker_of, text_of
 from northbridge.chat.output import OutputParser, Parser, Syntax
-from northbridge.chat.prompt import PromptWriter
+from northbridge.chat.prompt import ImageRules, PromptWriter, WrittenPrompt
 from northbridge.chat.template import ChatTemplate
 from northbridge.engine.answer_rules import AnswerRules, ReasoningMarks
 from northbridge.engine.params import StructuredOutputsParams
@@ -47,6 +47,7 @@ class ChatModel:
         reasoning_parser: str | None = None,
         default_variables: Mapping[str, Any] | None = None,
         keeps_unknown_notation: bool = False,
+        images: ImageRules | None = None,
     ) -> None:
         """The template and the parsers are the model's own, unless they are given.
 
@@ -83,6 +84,7 @@ class ChatModel:
             self.reasoning,
             variables,
             own_notation=own_notation,
+            images=images,
         )
         self._names = (
             DESCRIBED if self._described else tool_call_parser or self.notation.names[0],
@@ -97,8 +99,12 @@ class ChatModel:
             tools += " (the chat template does not cover tools, so they go in the system message)"
         return f"Tool-call parser: {tools}. Reasoning parser: {reasoning}."
 
-    def render(self, conversation: Conversation) -> str:
+    def write(self, conversation: Conversation) -> WrittenPrompt:
         return self._prompts.write(conversation)
+
+    def render(self, conversation: Conversation) -> str:
+        """Only the prompt's text."""
+        return self.write(conversation).text
 
     def answer_form(self, conversation: Conversation, prompt: str) -> AnswerForm:
         """`prompt` is what `render` gave."""

@@ -1,19 +1,22 @@
 """Writes a conversation's prompt, and makes up for what the chat template cannot show."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import logging
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from northbridge.backend import CallForm, ReasoningNotation, ToolNotation
 from northbridge.chat.conversation import Conversation, Tool, function_of, function_tool
 from northbridge.chat.history import Placeholders, Repairs, repair, respell_ids, with_parts
+from northbridge.chat.image_slots import ImageSlots, fill_slots
+from northbridge.chat.media.parts import ImagePart
 from northbridge.chat.messages import Message, plain_messages
 from northbridge.chat.notations.writing import write_calls
-from northbridge.chat.quirks import PROBE_TOOL, find_repairs
+from northbridge.chat.quirks import PROBE_TOOL, find_image_roles, find_image_text, find_repairs
 from northbridge.chat.template import ChatTemplate
 from northbridge.chat.tool_listing import ToolLister
 from northbridge.errors import RequestError
@@ -42,6 +45,22 @@ _FLAT: dict[str, Any] = {
 """Leaves only turns of text, by the user and the assistant in turn."""
 
 
+class ImageRules(Protocol):
+    """What a prompt's writer needs of the engine's `Images`."""
+
+    @property
+    def mark(self) -> str | None: ...
+
+    def check_count(self, count: int, field: str) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class WrittenPrompt:
+    text: str
+    images: Sequence[ImagePart] = ()
+    """In the order of their marks in the text."""
+
+
 class PromptWriter:
     def __init__(
         self,
@@ -52,6 +71,7 @@ class PromptWriter:
         variables: dict[str, Any],
         *,
         own_notation: bool,
+        images: ImageRules | None,
     ) -> None:
         """Without `own_notation`, the template would ask for calls that `notation` cannot read."""
         self._template = template
@@ -75,12 +95,20 @@ class PromptWriter:
         is_framed = reasoning is not None and bool(reasoning.next_message)
         self._repairs = find_repairs(self._try, given, can_insert=not (form.bare or is_framed))
 
-    def write(self, conversation: Conversation) -> str:
-        """Every tool, text, call and result reaches the prompt."""
+        self._images = images
+        self._image_mark = mark = (images and images.mark) or ""
+        if mark:
+            self._image_roles = find_image_roles(self._try, self._repairs, mark)
+            self._image_text = find_image_text(self._try, self._repairs, mark)
+
+    def write(self, conversation: Conversation) -> WrittenPrompt:
+        """Every tool, text, image, call and result reaches the prompt."""
         variables = self._variables | conversation.variables
         self._template.check_variables(variables)
         self._adapt_variables(variables)
-        history = plain_messages(conversation.messages)
+        slots = ImageSlots()
+        history = plain_messages(conversation.messages, slots, takes_images=bool(self._image_mark))
+        self._check_images(slots.images)
         self._check_roles(history)
         if self._notation.call_id:
             respell_ids(history, self._notation.call_id)
@@ -96,6 +124,7 @@ class PromptWriter:
             continue_final_message=conversation.continue_final_message,
             **variables,
         )
+        render_history = functools.partial(self._render, render, history, tools)
         outline, marks = _outline(history)
         outline_tools = []
         if tools:
@@ -110,14 +139,38 @@ class PromptWriter:
             try:
                 shown = self._render(render, outline, outline_tools, changes)
                 if marks.issubset(_MARK.findall(shown)):
-                    return self._render(render, history, tools, changes)
+                    return self._with_images(render_history, changes, slots)
                 lossy.append(changes)
             except RequestError as error:
                 errors.append(error)
         if not lossy:
             raise errors[0]
         self._warn("The chat template leaves out a part of a conversation.")
-        return self._render(render, history, tools, lossy[0])
+        return self._with_images(render_history, lossy[0], slots)
+
+    def _check_images(self, images: list[ImagePart]) -> None:
+        if not images:
+            return
+        if self._images is None:
+            raise images[0].error("cannot be shown: this model takes no images.")
+        field = "messages" if self._image_mark else images[0].field
+        self._images.check_count(len(images), field)
+
+    def _with_images(
+        self, render: Callable[[dict[str, Any]], str], changes: dict[str, Any], slots: ImageSlots
+    ) -> WrittenPrompt:
+        """Marks all look alike, so a prompt with the slots left in tells the images' order."""
+        with_slots = render(changes)
+        if not slots.images:
+            return WrittenPrompt(with_slots)
+        images = slots.in_order(with_slots)
+        as_text = fill_slots(with_slots, self._image_text)
+        # A template that showed a part in a small history may still refuse or drop one in this.
+        with contextlib.suppress(RequestError):
+            own = fill_slots(render(changes | {"image_roles": self._image_roles}), self._image_text)
+            if own.count(self._image_mark) == as_text.count(self._image_mark):
+                return WrittenPrompt(own, images)
+        return WrittenPrompt(as_text, images)
 
     def _render(
         self,

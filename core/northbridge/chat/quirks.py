@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from northbridge.chat.history import Repairs
+from northbridge.chat.image_slots import ImageSlots
+from northbridge.chat.media.parts import ImagePart
 from northbridge.chat.messages import Message
 
 Render = Callable[[list[Message], Repairs], str | None]
@@ -44,6 +46,9 @@ _TRIALS: tuple[tuple[str, list[dict[str, Any]]], ...] = (
     ("UR UAR", [{"stray_results_as_user": True}]),
     ("UCRU UCRUAU", [{"user_joins_result": True}]),
 )
+# A history for each role that may have an image, and the index of the message that has it.
+_IMAGE_TRIALS = (("U", 0), ("SU", 0), ("DU", 0), ("UAU", 1), ("UCR", 2))
+_BEFORE, _AFTER = "zqbefore", "zqafter"
 
 
 def find_repairs(render: Render, given: Repairs, *, can_insert: bool) -> Repairs:
@@ -58,6 +63,32 @@ def find_repairs(render: Render, given: Repairs, *, can_insert: bool) -> Repairs
                 repairs = candidate
                 break
     return repairs
+
+
+def find_image_roles(render: Render, repairs: Repairs, mark: str) -> tuple[str, ...]:
+    """Those in whose messages the template writes `mark` for an image, and keeps the texts."""
+    roles = []
+    for letters, index in _IMAGE_TRIALS:
+        history = _history_with_image(letters, index)
+        role = repairs.result_role if letters[index] == "R" else history[index]["role"]
+        prompt = render(history, dataclasses.replace(repairs, image_roles=(role,))) or ""
+        if all(prompt.count(text) == 1 for text in (_BEFORE, mark, _AFTER)):
+            roles.append(role)
+    return tuple(dict.fromkeys(roles))
+
+
+def find_image_text(render: Render, repairs: Repairs, mark: str) -> str:
+    """The mark, with what the template writes around it in a user's message."""
+    with_parts = dataclasses.replace(repairs, image_roles=("user",))
+    prompt = render(_history_with_image("U", 0), with_parts) or ""
+    between = prompt.partition(_BEFORE)[2].partition(_AFTER)[0]
+    return between if _AFTER in prompt and between.count(mark) == 1 else mark
+
+
+def _history_with_image(letters: str, index: int) -> list[Message]:
+    history = _history(letters)
+    history[index]["content"] = ImageSlots().join([_BEFORE, ImagePart(None, ""), _AFTER])
+    return history
 
 
 def _shows(render: Render, letters: str, repairs: Repairs) -> bool:

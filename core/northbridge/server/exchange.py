@@ -6,6 +6,7 @@ and only if it is labelled as JSON, and lets a handler run on after its client h
 
 import asyncio
 import contextlib
+import dataclasses
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -14,17 +15,21 @@ from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
 from starlette.types import Receive, Scope, Send
 
+from northbridge.engine.prompt import Prompt
 from northbridge.server import limits
 from northbridge.server.access import require_key
 from northbridge.server.answer import Answer
+from northbridge.server.chatting import ChattingRequest, RenderedChat, image_jobs, render
 from northbridge.server.failures import error_response
 from northbridge.server.generation import Generation
 from northbridge.server.intake import Intake
 from northbridge.server.service import Service
 from northbridge.server.status import Status
 from northbridge.server.validation import ModelRequest, parse_body
+from northbridge.server.visit import current_visit
 
 R = TypeVar("R", bound=ModelRequest)
+C = TypeVar("C", bound=ChattingRequest)
 T = TypeVar("T")
 
 _QUICK_BODY_BYTES = 4096
@@ -41,6 +46,8 @@ class Exchange(Request):
         self._received = body
         self._parsed: dict[str, Any] = {}
         self.lane = self._intake.lane(large=len(body) > limits.SMALL_BODY_BYTES)
+        self.turn = contextlib.AsyncExitStack()
+        """Holds its turn in the lane, which it gives up before it waits for anything else."""
 
     async def parse(self) -> None:
         """Comes before `json`, since FastAPI would replace an error there with its own."""
@@ -59,11 +66,43 @@ class Exchange(Request):
     async def run(self, job: Callable[[Service, R], T], request: R) -> T:
         """Checks the request, and then runs `job` off the event loop."""
         request.refuse_unsupported()
-        self._service.check_model(request.model)
+        current_visit().model = self._service.check_model(request.model)
         return await self.lane.run(job, self._service, request)
 
     async def generate(self, protocol: Callable[[Service, R], Generation], request: R) -> Answer:
+        self._service.engine.require_generator()
         return Answer(await self.run(protocol, request), self._intake)
+
+    async def run_chat(self, job: Callable[[Service, C, RenderedChat], T], request: C) -> T:
+        """As `run`, for a job that needs the conversation rendered and its images read."""
+
+        def begin(service: Service, request: C) -> T | RenderedChat:
+            """Without images, one visit to a thread does it all."""
+            chat = render(service, request.to_conversation())
+            return chat if chat.images else job(service, request, chat)
+
+        begun = await self.run(begin, request)
+        if not isinstance(begun, RenderedChat):
+            return begun
+        chat = dataclasses.replace(begun, prompt=await self._read_images(begun))
+        return await self.lane.run(job, self._service, request, chat)
+
+    async def chat(
+        self, protocol: Callable[[Service, C, RenderedChat], Generation], request: C
+    ) -> Answer:
+        self._service.engine.require_generator()
+        return Answer(await self.run_chat(protocol, request), self._intake)
+
+    async def run_apart(self, chore: Callable[[], T]) -> T:
+        """For work that may take minutes."""
+        await self.turn.aclose()
+        return await self._intake.chores.run(chore)
+
+    async def _read_images(self, chat: RenderedChat) -> Prompt:
+        await self.turn.aclose()
+        until_answered: contextlib.AsyncExitStack = self.state.until_answered
+        reading = self._intake.images.prompt(*image_jobs(self._service, chat))
+        return await until_answered.enter_async_context(reading)
 
 
 class ModelRoute(APIRoute):
@@ -81,8 +120,13 @@ class ModelRoute(APIRoute):
             if status.draining:
                 raise status.unavailable("draining")
             with service.count_load():
-                async with intake.body(request) as body, _until_client_leaves(receive):
+                async with (
+                    intake.body(request) as body,
+                    contextlib.AsyncExitStack() as until_answered,
+                    _until_client_leaves(receive),
+                ):
                     request.state.body = body
+                    request.state.until_answered = until_answered
                     await super().handle(scope, receive, send)
         except Exception as error:
             await error_response(request, error)(scope, receive, send)
@@ -94,7 +138,8 @@ class ModelRoute(APIRoute):
 
         async def handler(request: Request) -> Response:
             exchange = Exchange(request, request.state.body)
-            async with exchange.lane.turn:
+            async with exchange.turn:
+                await exchange.turn.enter_async_context(exchange.lane.turn)
                 await exchange.parse()
                 return await validate_and_call(exchange)
 

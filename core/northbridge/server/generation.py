@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from northbridge.engine.params import SamplingParams
+from northbridge.engine.prompt import Prompt
 from northbridge.engine.stream import Delta, Stream
 from northbridge.errors import RequestError
 from northbridge.server import limits
@@ -28,13 +29,16 @@ class Generation(ABC):
         self,
         service: Service,
         request: SamplingRequest,
-        prompts: list[list[int]],
+        prompts: Sequence[Prompt | list[int]],
         params: SamplingParams,
         field_names: Mapping[str, str],
     ) -> None:
         """`field_names` has the request's names for what the engine's errors may blame."""
         self.service = service
-        self.prompts = prompts
+        self._inputs = [Prompt.of(prompt) for prompt in prompts]
+        self.prompts = [list(prompt.ids) for prompt in self._inputs]
+        self._adapter = service.adapter(request.model)
+        self.model_name = self._adapter.name if self._adapter else service.name
         self.params = params
         self._field_names = field_names
         self.streaming = bool(request.stream)
@@ -60,11 +64,12 @@ class Generation(ABC):
 
     async def submit(self) -> Stream:
         return await self.service.engine.submit(
-            self.prompts,
+            self._inputs,
             self.params,
             max_waiting=self.service.config.max_num_queued_reqs,
             cache_salt=self._cache_salt,
             priority=self._priority,
+            adapter=self._adapter,
         )
 
     def count(self, delta: Delta) -> None:

@@ -2,34 +2,14 @@
 
 import asyncio
 import contextlib
-import contextvars
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator
 
 from fastapi import Request
 
 from northbridge.server import limits
 from northbridge.server.failures import HttpError, too_large
-
-T = TypeVar("T")
-
-
-class Lane:
-    """Threads that keep slow work off the event loop."""
-
-    def __init__(self, name: str, *, threads: int, bodies: int) -> None:
-        self._threads = ThreadPoolExecutor(threads, name)
-        self.turn = asyncio.Semaphore(bodies)
-        """Held while a body is in its parsed form, which can be many times its size."""
-
-    async def run(self, job: Callable[..., T], *arguments: Any) -> T:
-        in_context = contextvars.copy_context().run  # So that its log lines have the request's id.
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, in_context, job, *arguments)
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+from northbridge.server.image_intake import ImageIntake
+from northbridge.server.lanes import Lane
 
 
 class Intake:
@@ -38,6 +18,9 @@ class Intake:
         self._large_bytes = 0
         self._small_lane = Lane("northbridge-request", threads=4, bodies=64)
         self._large_lane = Lane("northbridge-large-request", threads=1, bodies=1)
+        self.chores = Lane("northbridge-chore", threads=1, bodies=1)
+        """For work that may take minutes, such as downloading an adapter."""
+        self.images = ImageIntake()
 
     @contextlib.asynccontextmanager
     async def body(self, request: Request) -> AsyncIterator[bytes]:
@@ -71,6 +54,8 @@ class Intake:
     def close(self) -> None:
         self._small_lane.close()
         self._large_lane.close()
+        self.chores.close()
+        self.images.close()
 
     def _check_size(self, size: int) -> None:
         if size > self._max_body_bytes:

@@ -40,3 +40,14 @@ TOOL_NAME_LENGTH = 128
 SCHEMA_DEPTH = 64
 GRAMMAR_LENGTH = 2**20
 """Characters of a schema, regular expression, grammar or list of choices."""
+
+IMAGE_REQUESTS = 512
+"""Those that wait for their images to be fetched or decoded."""
+IMAGE_FETCHES = 16
+IMAGE_DECODES = 2
+"""How many requests are at each at once."""
+PIXEL_BYTES = 4 * 2**30
+"""Of the preprocessed images of requests in flight. Past it, further ones wait to be decoded."""
+
+ADAPTER_NAME_LENGTH = 256
+ADAPTER_PATH_LENGTH = 4096

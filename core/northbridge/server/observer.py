@@ -60,7 +60,7 @@ class Observer:
         status = visit.status or CLIENT_LEFT
         self._status.replies[route, method, status] += 1
         if self._tracer and method == "POST" and route not in _POLLED:
-            self._tracer.record(visit, route, status, headers, self._status.service)
+            self._tracer.record(visit, route, status, headers)
 
         if route in _POLLED and status in (200, 503):
             level = logging.DEBUG

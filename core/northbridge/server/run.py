@@ -15,7 +15,7 @@ from northbridge.chat.template import check_template
 from northbridge.config import EngineConfig
 from northbridge.errors import NorthbridgeError
 from northbridge.server.listener import check_tls, listen, reserve, url
-from northbridge.server.settings import ServerConfig
+from northbridge.server.settings import ServerConfig, served_names
 
 if TYPE_CHECKING:
     from northbridge.server.http import HttpServer
@@ -30,6 +30,7 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig) -> int:
     """Returns the exit code. A start that fails raises NorthbridgeError."""
     if not all(key.strip() for key in server_config.api_key):
         raise NorthbridgeError("An API key is empty.", "Give --api-key a value, or leave it out.")
+    served_names(engine_config, server_config)  # A clash is refused before the model loads.
     check_tls(server_config)
     check_template(engine_config.chat_template)
     with contextlib.ExitStack() as cleanup:
@@ -65,7 +66,7 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig) -> int:
         gc.freeze()
         _drain_on_signals(server)
         service = server.attach(engine)
-        if engine.tokenizer:
+        if engine.tokenizer and not engine.plan.pooling:
             logger.info("%s", service.chat.describe())
         logger.info("Serving %s on %s", service.name, address)
         while thread.is_alive():

@@ -9,12 +9,12 @@ from northbridge.chat.model import ChatModel
 from northbridge.engine.adapters import Adapter
 from northbridge.engine.engine import Engine
 from northbridge.engine.request import tokens_to_keep
+from northbridge.engine.text.tokenizer import encode_within
 from northbridge.errors import NorthbridgeError, RequestError
 from northbridge.server import limits
 from northbridge.server.failures import HttpError
-from northbridge.server.prompts import encode_within
 from northbridge.server.sampling import SamplingRequest
-from northbridge.server.settings import ServerConfig
+from northbridge.server.settings import ServerConfig, served_names
 
 
 class Service:
@@ -22,7 +22,7 @@ class Service:
         """`most_requests` is how many there are connections for."""
         self.engine = engine
         self.config = config
-        self.names = config.served_model_name or (engine.config.model,)
+        self.names = served_names(engine.config, config)
         self.name = self.names[0]
         self.context = engine.plan.max_model_len
         self.tokenized_limit = max(self.context, limits.TOKENIZED_TOKENS)
@@ -41,12 +41,15 @@ class Service:
                 tool_call_parser=self.config.tool_call_parser,
                 reasoning_parser=self.config.reasoning_parser,
                 default_variables=self.config.default_chat_template_kwargs,
+                images=self.engine.images,
             )
         except RequestError as error:
             raise NorthbridgeError(error.cause, "Change --default-chat-template-kwargs.") from None
 
-    def check_model(self, name: str | None) -> None:
-        self.adapter(name)
+    def check_model(self, name: str | None) -> str:
+        """Gives the name that the reply carries."""
+        adapter = self.adapter(name)
+        return adapter.name if adapter else self.name
 
     def adapter(self, name: str | None) -> Adapter | None:
         """The one that a request's `model` names, or None for the model itself."""

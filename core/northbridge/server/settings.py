@@ -4,7 +4,9 @@ import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from northbridge.config import option
+from northbridge.config import EngineConfig, option
+from northbridge.config.adapters import named_adapters
+from northbridge.errors import Refusal
 
 _HTTP = "HTTP"
 _ACCESS = "Access"
@@ -55,6 +57,11 @@ class ServerConfig:
     allowed_methods: tuple[str, ...] = option(("*",), "CORS methods.", _ACCESS)
     allowed_headers: tuple[str, ...] = option(("*",), "CORS headers.", _ACCESS)
     allow_credentials: bool = option(False, "Let CORS requests carry credentials.", _ACCESS)
+    allow_runtime_lora_updating: bool = option(
+        False,
+        "Let clients load and unload adapters. Also read from VLLM_ALLOW_RUNTIME_LORA_UPDATING.",
+        _ACCESS,
+    )
 
     tool_call_parser: str | None = option(
         None,
@@ -90,6 +97,22 @@ class ServerConfig:
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
         "info", "How much the HTTP layer logs.", _LOGS
     )
+
+
+def served_names(engine_config: EngineConfig, config: ServerConfig) -> tuple[str, ...]:
+    """The model's own. Raises Refusal if an adapter has one of them."""
+    names = config.served_model_name or (engine_config.model,)
+    for name in named_adapters(engine_config.lora_modules):
+        if name in names:
+            raise Refusal(
+                [f"--lora-modules gives an adapter the model's name {name!r}. Rename it."]
+            )
+    return names
+
+
+def allows_adapter_updates(config: ServerConfig) -> bool:
+    variable = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "")
+    return config.allow_runtime_lora_updating or variable.strip().lower() in ("1", "true")
 
 
 def key_from_environment() -> str | None:

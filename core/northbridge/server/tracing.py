@@ -4,13 +4,10 @@ import logging
 import os
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from northbridge.errors import NorthbridgeError
 from northbridge.server.visit import Outcome, Visit
-
-if TYPE_CHECKING:
-    from northbridge.server.service import Service
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +35,6 @@ class Tracer:
         route: str,
         status: int,
         headers: Mapping[str, str],
-        service: "Service | None",
     ) -> None:
         """A finished request. Its span is a child of the one that `traceparent` names."""
         from opentelemetry import propagate, trace
@@ -50,8 +46,8 @@ class Tracer:
             "gen_ai.request.id": visit.id,
             "gen_ai.latency.e2e": seconds,
         }
-        if visit.outcome and service:
-            attributes |= {"gen_ai.response.model": service.name, **_attributes(visit.outcome)}
+        if visit.outcome:
+            attributes |= {"gen_ai.response.model": visit.model, **_attributes(visit.outcome)}
         span = self._tracer.start_span(
             "llm_request" if visit.outcome else f"POST {route}",
             context=propagate.extract(headers),

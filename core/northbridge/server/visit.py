@@ -24,6 +24,8 @@ class Outcome:
 class Visit:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     started_at: float = field(default_factory=time.monotonic)
+    model: str = ""
+    """The name of the model, or of its adapter, once the request has been checked."""
     status: int | None = None
     failure: str | None = None
     """Why it was refused, or why its stream broke off."""

@@ -27,7 +27,7 @@ def load_tokenizer(source: ModelSource, config: EngineConfig) -> Tokenizer | Non
             return None
         raise NorthbridgeError(f"{name} has no tokenizer.", remedy)
     try:
-        tokenizer = Tokenizer(_from_pretrained(folder, config.trust_remote_code))
+        tokenizer = Tokenizer(_from_pretrained(folder, config))
     except Exception as error:
         if "trust_remote_code" in str(error):  # transformers has no error type for this.
             cause = f"The tokenizer of {name} is Python code from its repository."
@@ -40,7 +40,7 @@ def load_tokenizer(source: ModelSource, config: EngineConfig) -> Tokenizer | Non
     return tokenizer
 
 
-def _from_pretrained(folder: Path, trust_remote_code: bool) -> Any:
+def _from_pretrained(folder: Path, config: EngineConfig) -> Any:
     from transformers import AutoTokenizer
 
     marked = [
@@ -56,13 +56,23 @@ def _from_pretrained(folder: Path, trust_remote_code: bool) -> Any:
             tekken.convert(readable)
         # Left to itself, transformers reads tekken.json in another way if mistral-common is there.
         hf = AutoTokenizer.from_pretrained(
-            readable, trust_remote_code=trust_remote_code, mistral_format=False
+            readable, trust_remote_code=config.trust_remote_code, mistral_format=False
         )
-    if hf.chat_template is None and (folder / "chat_template.json").exists():
-        hf.chat_template = read_object(folder / "chat_template.json").get("chat_template")
+    if (folder / "chat_template.json").exists() and (config.image_limit or not hf.chat_template):
+        processors = read_object(folder / "chat_template.json").get("chat_template")
+        hf.chat_template = _choose_templates(hf.chat_template, processors)
     if hf.chat_template is None and only_tekken:
         hf.chat_template = tekken.chat_template(folder)
     return hf
+
+
+def _choose_templates(tokenizers: Any, processors: Any) -> Any:
+    """transformers shows images with the processor's, but only the tokenizer's may know tools."""
+    if not isinstance(tokenizers, str) or not isinstance(processors, str):
+        return tokenizers or processors
+    if "tools" in tokenizers and "tools" not in processors:
+        return {"default": processors, "tool_use": tokenizers}
+    return processors
 
 
 def _is_marked(file: Path) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from northbridge.chat.output import Piece
 from northbridge.engine.stream import Delta
-from northbridge.server.chatting import prepare_chat, render
+from northbridge.server.chatting import RenderedChat, chat_tokens, prepare_chat
 from northbridge.server.failures import HttpError, anthropic_error
 from northbridge.server.generation import Generation, new_id
 from northbridge.server.json_text import named_event
@@ -29,23 +29,18 @@ _DELTAS = {
 }
 
 
-def count_tokens(service: Service, request: CountTokensRequest) -> TokenCount:
-    text = render(service, request.conversation())
-    return {"input_tokens": len(service.tokenize(text, "messages", add_special_tokens=False))}
+def count_tokens(service: Service, request: CountTokensRequest, chat: RenderedChat) -> TokenCount:
+    return {"input_tokens": len(chat_tokens(service, chat))}
 
 
 class MessageGeneration(Generation):
-    def __init__(self, service: Service, request: MessagesRequest) -> None:
-        conversation = request.conversation()
-        conversation.structured_outputs = request.structured_outputs_params(
-            conversation.structured_outputs
-        )
+    def __init__(self, service: Service, request: MessagesRequest, rendered: RenderedChat) -> None:
         decided: dict[str, Any] = {}
         if request.stop_sequences:
             decided["stop"] = request.stop_sequences
         if request.thinking and request.thinking.budget_tokens is not None:
             decided["thinking_token_budget"] = request.thinking.budget_tokens
-        chat = prepare_chat(service, conversation, request, request.max_tokens, **decided)
+        chat = prepare_chat(service, rendered, request, request.max_tokens, **decided)
         # max_tokens is mandatory, so clients send a large one, and the protocol lets it not fit.
         room = max(service.context - len(chat.prompt), 1)
         self._out_of_room = request.max_tokens > room
@@ -126,7 +121,7 @@ class MessageGeneration(Generation):
             "id": new_id("msg_"),
             "type": "message",
             "role": "assistant",
-            "model": self.service.name,
+            "model": self.model_name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

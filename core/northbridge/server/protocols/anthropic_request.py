@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from northbridge.chat.conversation import Conversation, effort_variables, function_tool
-from northbridge.chat.messages import Message, part_text, result_text
+from northbridge.chat.messages import Message, Part, as_content, content_parts, part_text, read_part
 from northbridge.errors import RequestError
 from northbridge.server import limits
-from northbridge.server.chatting import leave_out_hosted_tool
+from northbridge.server.chatting import ChattingRequest, leave_out_hosted_tool
 from northbridge.server.sampling import Count, SamplingRequest, StopStrings, schema_params
-from northbridge.server.validation import Items, ModelRequest, Shape, too_many_messages
+from northbridge.server.validation import Items, Shape, too_many_messages
 
 _BILLING_HEADER = "x-anthropic-billing-header:"
 """Claude Code's first system block. It differs in each request, and would defeat the cache."""
@@ -66,7 +66,7 @@ class OutputConfig(Shape):
     format: OutputFormat | None = None
 
 
-class CountTokensRequest(ModelRequest):
+class CountTokensRequest(ChattingRequest):
     messages: Items[AnthropicMessage] = Field(min_length=1, max_length=limits.MESSAGES)
     system: str | Items[dict[str, Any]] | None = None
     tools: Items[AnthropicTool] | None = Field(None, max_length=limits.TOOLS)
@@ -75,7 +75,7 @@ class CountTokensRequest(ModelRequest):
     output_config: OutputConfig | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def conversation(self) -> Conversation:
+    def to_conversation(self) -> Conversation:
         system = self._system_text()
         messages = [{"role": "system", "content": system}] if system else []
         for index, message in enumerate(self.messages):
@@ -152,13 +152,20 @@ class MessagesRequest(CountTokensRequest, SamplingRequest):
         "output_format": "Use output_config.format.",
     }
 
+    def to_conversation(self) -> Conversation:
+        conversation = super().to_conversation()
+        asked = conversation.structured_outputs
+        conversation.structured_outputs = self.structured_outputs_params(asked)
+        return conversation
+
 
 def _chat_messages(message: AnthropicMessage, field: str) -> list[Message]:
     """Tool results are blocks of a user's message here, and messages of their own to a template."""
     if isinstance(message.content, str):
         return [{"role": message.role, "content": message.content}]
     results: list[Message] = []
-    texts, thoughts, calls = [], [], []
+    parts: list[Part] = []
+    thoughts, calls = [], []
     for index, block in enumerate(message.content):
         here = f"{field}[{index}]"
         if block.type == "tool_use":
@@ -169,19 +176,17 @@ def _chat_messages(message: AnthropicMessage, field: str) -> list[Message]:
         elif block.type == "tool_result":
             if block.tool_use_id is None:
                 raise RequestError(f"{here}.tool_use_id is required.", here)
-            result = _result_text(block.content, f"{here}.content")
-            if block.is_error:
-                result = f"Error: {result}"
+            result = as_content(_result_parts(block, f"{here}.content"))
             results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": result})
         elif block.type in ("thinking", "redacted_thinking"):
             thoughts.append(block.thinking or "")
         elif block.type.endswith(("_tool_use", "_tool_result")):  # Of a tool hosted elsewhere.
-            texts.append(block.model_dump_json(exclude_none=True))
+            parts.append(block.model_dump_json(exclude_none=True))
         else:
-            texts.append(part_text(_as_text(block.model_dump(exclude_none=True)), here))
-    if results and not (texts or calls):
+            parts.append(read_part(_as_text(block.model_dump(exclude_none=True)), here))
+    if results and not (parts or calls):
         return results
-    own: Message = {"role": message.role, "content": "\n".join(texts)}
+    own: Message = {"role": message.role, "content": as_content(parts)}
     if any(thoughts):
         own["reasoning"] = "\n".join(thoughts)
     if calls:
@@ -189,9 +194,16 @@ def _chat_messages(message: AnthropicMessage, field: str) -> list[Message]:
     return [*results, own]
 
 
-def _result_text(content: Any, field: str) -> str:
-    parts = list(map(_as_text, content)) if isinstance(content, list) else content
-    return result_text(parts, field)
+def _result_parts(block: Block, field: str) -> list[Part]:
+    content = block.content
+    if isinstance(content, list):
+        content = list(map(_as_text, content))
+    parts = content_parts(content, field, is_result=True)
+    if not block.is_error:
+        return parts
+    if parts and isinstance(parts[0], str):
+        return [f"Error: {parts[0]}", *parts[1:]]
+    return ["Error: ", *parts]
 
 
 def _as_text(block: Any) -> Any:

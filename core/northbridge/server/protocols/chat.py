@@ -6,7 +6,7 @@ from typing import Any
 from northbridge.chat.output import Piece, whole_message
 from northbridge.engine.stream import Delta
 from northbridge.errors import RequestError
-from northbridge.server.chatting import prepare_chat
+from northbridge.server.chatting import RenderedChat, prepare_chat
 from northbridge.server.generation import new_id
 from northbridge.server.protocols.chat_reply import (
     AssistantMessage,
@@ -30,12 +30,12 @@ class ChatGeneration(OpenAIGeneration):
     id_prefix = "chatcmpl-"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, service: Service, request: ChatRequest) -> None:
+    def __init__(self, service: Service, request: ChatRequest, rendered: RenderedChat) -> None:
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         chat = prepare_chat(
             service,
-            request.conversation(),
+            rendered,
             request,
             request.max_completion_tokens or request.max_tokens,
             n=request.n or 1,

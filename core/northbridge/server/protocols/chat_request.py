@@ -8,9 +8,10 @@ from pydantic import Field
 from northbridge.chat.conversation import Conversation, effort_variables, function_tool
 from northbridge.errors import RequestError
 from northbridge.server import limits
+from northbridge.server.chatting import ChattingRequest
 from northbridge.server.protocols.openai import OpenAIRequest
 from northbridge.server.sampling import Count, Positive
-from northbridge.server.validation import Items, ModelRequest, Shape
+from northbridge.server.validation import Items, Shape
 
 
 class CalledFunction(Shape):
@@ -58,7 +59,7 @@ class ChatToolChoice(Shape):
     allowed_tools: AllowedTools | None = None
 
 
-class ConversationRequest(ModelRequest):
+class ConversationRequest(ChattingRequest):
     """What decides the prompt. /tokenize takes it too."""
 
     messages: Items[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
@@ -70,7 +71,7 @@ class ConversationRequest(ModelRequest):
     continue_final_message: bool | None = None
     add_special_tokens: bool | None = None
 
-    def conversation(self) -> Conversation:
+    def to_conversation(self) -> Conversation:
         for message in self.messages:
             message.refuse_unsupported()
         functions = [tool.function for tool in self.tools or ()]
@@ -111,8 +112,8 @@ class ChatRequest(ConversationRequest, OpenAIRequest):
         "web_search_options": "",
     }
 
-    def conversation(self) -> Conversation:
-        conversation = super().conversation()
+    def to_conversation(self) -> Conversation:
+        conversation = super().to_conversation()
         conversation.structured_outputs = self.answer_format()
         conversation.parallel_calls = self.parallel_tool_calls is not False
         conversation.eager_calls = bool(

@@ -1,13 +1,14 @@
 """What OpenAI's completions and chat completions have in common."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
 from northbridge.engine.params import SamplingParams, StructuredOutputsParams
+from northbridge.engine.prompt import Prompt
 from northbridge.engine.stream import Delta
 from northbridge.errors import RequestError
 from northbridge.server import limits
@@ -95,7 +96,7 @@ class OpenAIGeneration(Generation):
         self,
         service: Service,
         request: OpenAIRequest,
-        prompts: list[list[int]],
+        prompts: Sequence[Prompt | list[int]],
         params: SamplingParams,
         field_names: Mapping[str, str],
     ) -> None:
@@ -103,7 +104,11 @@ class OpenAIGeneration(Generation):
             field_names = {"structured_outputs": "response_format", **field_names}
         super().__init__(service, request, prompts, params, field_names)
         reply_id = self.id_prefix + (request.request_id or current_visit().id)
-        self.envelope: Envelope = {"id": reply_id, "created": self.created, "model": service.name}
+        self.envelope: Envelope = {
+            "id": reply_id,
+            "created": self.created,
+            "model": self.model_name,
+        }
         self.logprobs = LogprobWriter(service, request.return_tokens_as_token_ids)
         self.with_token_ids = bool(request.return_token_ids)
         options = request.stream_options or StreamOptions()

@@ -1,13 +1,14 @@
 """Writes the answers of /v1/responses. The whole reply is what its stream's last event carries."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, cast
 
 from northbridge.chat.output import Piece
 from northbridge.engine.stream import Delta
 from northbridge.errors import RequestError
-from northbridge.server.chatting import PreparedChat, prepare_chat
+from northbridge.server.chatting import RenderedChat, prepare_chat
 from northbridge.server.failures import HttpError
 from northbridge.server.generation import Generation, new_id
 from northbridge.server.json_text import named_event
@@ -24,16 +25,21 @@ from northbridge.server.protocols.responses_reply import (
     Response,
 )
 from northbridge.server.protocols.responses_request import ResponsesRequest
-from northbridge.server.protocols.responses_tools import CUSTOM_INPUT, Origin, Toolbox
+from northbridge.server.protocols.responses_tools import CUSTOM_INPUT, Origin
 from northbridge.server.service import Service
 
 _ITEM_TYPES = {"text": "message", "reasoning": "reasoning"}
 
 
 class ResponseGeneration(Generation):
-    def __init__(self, service: Service, request: ResponsesRequest) -> None:
-        self._toolbox = Toolbox()
-        chat = _prepare(service, request, self._toolbox)
+    def __init__(self, service: Service, request: ResponsesRequest, rendered: RenderedChat) -> None:
+        self._toolbox = request.toolbox
+        logprobs = None
+        if request.top_logprobs or "message.output_text.logprobs" in (request.include or ()):
+            logprobs = request.top_logprobs or 0
+        chat = prepare_chat(
+            service, rendered, request, request.max_output_tokens, logprobs=logprobs
+        )
         field_names = {
             "prompt": "input",
             "max_tokens": "max_output_tokens",
@@ -85,7 +91,7 @@ class ResponseGeneration(Generation):
             "id": new_id("resp_"),
             "object": "response",
             "created_at": self.created,
-            "model": self.service.name,
+            "model": self.model_name,
             "status": "in_progress",
             "output": [],
             "error": None,
@@ -201,15 +207,11 @@ class ResponseGeneration(Generation):
         return "".join(events)
 
 
-def _prepare(service: Service, request: ResponsesRequest, toolbox: Toolbox) -> PreparedChat:
-    logprobs = None
-    if request.top_logprobs or "message.output_text.logprobs" in (request.include or ()):
-        logprobs = request.top_logprobs or 0
+@contextlib.contextmanager
+def blaming_input() -> Iterator[None]:
+    """What the other protocols call messages is input here."""
     try:
-        conversation = request.to_conversation(toolbox)
-        return prepare_chat(
-            service, conversation, request, request.max_output_tokens, logprobs=logprobs
-        )
+        yield
     except RequestError as error:
         if (error.field or "").startswith("messages"):
             error.field = "input"

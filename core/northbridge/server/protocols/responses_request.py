@@ -1,15 +1,17 @@
 """The request of /v1/responses, and the conversation that it stands for."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
 from northbridge.chat.conversation import Conversation, effort_variables
-from northbridge.chat.messages import Message, content_text, result_text
+from northbridge.chat.messages import Message, as_content, content_parts, content_text
 from northbridge.engine.params import StructuredOutputsParams
 from northbridge.errors import RequestError
 from northbridge.server import limits
+from northbridge.server.chatting import ChattingRequest
 from northbridge.server.protocols.openai import StreamOptions
 from northbridge.server.protocols.responses_tools import (
     CUSTOM_INPUT,
@@ -60,7 +62,7 @@ class ReasoningOptions(Shape):
     effort: str | None = None
 
 
-class ResponsesRequest(SamplingRequest):
+class ResponsesRequest(SamplingRequest, ChattingRequest):
     input: str | Items[InputItem]
     instructions: str | None = None
     max_output_tokens: Positive | None = None
@@ -84,8 +86,13 @@ class ResponsesRequest(SamplingRequest):
         "context_management": "",
     }
 
-    def to_conversation(self, toolbox: Toolbox) -> Conversation:
-        """Fills `toolbox` with the tools that the request offers."""
+    @functools.cached_property
+    def toolbox(self) -> Toolbox:
+        """`to_conversation` fills it with the tools that the request offers."""
+        return Toolbox()
+
+    def to_conversation(self) -> Conversation:
+        toolbox = self.toolbox
         effort = self.reasoning.effort if self.reasoning else None
         toolbox.add(self.tools or (), "tools")
         conversation = Conversation(
@@ -151,7 +158,7 @@ def _add_item(messages: list[Message], item: InputItem, toolbox: Toolbox, field:
             _call(item, field)
         )
     elif kind in ("function_call_output", "custom_tool_call_output") or is_search:
-        output = result_text(item.output, f"{field}.output")
+        output = as_content(content_parts(item.output, f"{field}.output", is_result=True))
         if is_search:
             found = toolbox.add(item.tools or (), f"{field}.tools", again=True)
             output = f"These tools can be called now: {', '.join(found) or 'none'}."
@@ -163,16 +170,14 @@ def _add_item(messages: list[Message], item: InputItem, toolbox: Toolbox, field:
         if reasoning := content_text(as_text, f"{field}.content"):
             turn = _assistant_turn(messages)
             turn["reasoning"] = "\n".join(filter(None, [turn.get("reasoning"), reasoning]))
+    elif kind == "message" and item.role == "assistant":
+        _add_answer(messages, content_text(item.content, f"{field}.content"))
     elif kind == "message":
-        _add_text(
-            messages,
-            _needed(item.role, f"{field}.role"),
-            content_text(item.content, f"{field}.content"),
-        )
+        role = _needed(item.role, f"{field}.role")
+        content = as_content(content_parts(item.content, f"{field}.content"))
+        messages.append({"role": role, "content": content})
     elif kind.endswith(("_call", "_output")):  # Of a tool that was hosted elsewhere.
-        _add_text(
-            messages, "assistant", item.model_dump_json(exclude_none=True, exclude={"id", "result"})
-        )
+        _add_answer(messages, item.model_dump_json(exclude_none=True, exclude={"id", "result"}))
     else:
         cause = f"{field}.type cannot be {kind!r}. {_STATELESS}"
         raise RequestError(cause, f"{field}.type")
@@ -187,10 +192,7 @@ def _call(item: InputItem, field: str) -> dict[str, Any]:
     return {"id": _needed(item.call_id, f"{field}.call_id"), "function": function}
 
 
-def _add_text(messages: list[Message], role: str, text: str) -> None:
-    if role != "assistant":
-        messages.append({"role": role, "content": text})
-        return
+def _add_answer(messages: list[Message], text: str) -> None:
     # Text after calls that have no result yet is of the same answer.
     turn = _assistant_turn(messages, for_call=bool(messages and "tool_calls" in messages[-1]))
     turn["content"] = "\n".join(filter(None, [turn.get("content"), text]))

@@ -7,7 +7,7 @@ from pydantic import StrictInt
 from typing_extensions import TypedDict
 
 from northbridge.errors import RequestError
-from northbridge.server.chatting import render
+from northbridge.server.chatting import RenderedChat, chat_tokens
 from northbridge.server.protocols.chat_request import ConversationRequest
 from northbridge.server.service import Service
 from northbridge.server.validation import Items, ModelRequest
@@ -42,16 +42,19 @@ class Text(TypedDict):
     prompt: str
 
 
-def tokenize(service: Service, request: TokenizeRequest | TokenizeChatRequest) -> Tokens:
-    if isinstance(request, TokenizeRequest):
-        special = request.add_special_tokens is not False
-        tokens = service.tokenize(request.prompt, "prompt", add_special_tokens=special)
-    else:
-        text = render(service, request.conversation())
-        special = bool(request.add_special_tokens)
-        tokens = service.tokenize(text, "messages", add_special_tokens=special)
+def tokenize(service: Service, request: TokenizeRequest) -> Tokens:
+    special = request.add_special_tokens is not False
+    tokens = service.tokenize(request.prompt, "prompt", add_special_tokens=special)
+    return _described(service, tokens, request.return_token_strs)
+
+
+def tokenize_chat(service: Service, request: TokenizeChatRequest, chat: RenderedChat) -> Tokens:
+    return _described(service, chat_tokens(service, chat), request.return_token_strs)
+
+
+def _described(service: Service, tokens: list[int], with_strings: bool | None) -> Tokens:
     token_strs = None
-    if request.return_token_strs:
+    if with_strings:
         token_strs = service.engine.require_tokenizer().hf.convert_ids_to_tokens(tokens)
     return {
         "count": len(tokens),

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, Request
 from typing_extensions import TypedDict
 
+from northbridge.engine.adapters import Adapter
 from northbridge.engine.engine import ReplicaReport
 from northbridge.engine.stats import combined
 from northbridge.planning.summary import summarize
@@ -72,12 +73,15 @@ CurrentService = Annotated[Service, Depends(_current_service)]
 
 @router.get("/v1/models")
 async def list_models(service: CurrentService) -> ModelList:
-    return {"object": "list", "data": [_model(service, name) for name in service.names]}
+    models = [_model(service, name) for name in service.names]
+    models += [_adapted_model(service, adapter) for adapter in service.engine.adapters.all()]
+    return {"object": "list", "data": models}
 
 
 @router.get("/v1/models/{model:path}")  # Model names have slashes.
 async def describe_model(model: str, service: CurrentService) -> Model:
-    service.check_model(model)
+    if adapter := service.adapter(model):
+        return _adapted_model(service, adapter)
     return _model(service, model or service.name)
 
 
@@ -116,6 +120,10 @@ def _model(service: Service, name: str) -> Model:
         "parent": None,
         "max_model_len": service.context,
     }
+
+
+def _adapted_model(service: Service, adapter: Adapter) -> Model:
+    return {**_model(service, adapter.name), "root": adapter.path, "parent": service.name}
 
 
 def _ranks(reports: list[ReplicaReport]) -> list[RankOverview]:

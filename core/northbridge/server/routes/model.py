@@ -19,7 +19,7 @@ from northbridge.server.protocols.completions import (
     CompletionGeneration,
     CompletionRequest,
 )
-from northbridge.server.protocols.responses import ResponseGeneration
+from northbridge.server.protocols.responses import ResponseGeneration, blaming_input
 from northbridge.server.protocols.responses_reply import Response
 from northbridge.server.protocols.responses_request import ResponsesRequest
 from northbridge.server.protocols.tokens import (
@@ -47,7 +47,7 @@ Tokenizable = Annotated[
 
 @router.post("/v1/chat/completions", response_model=ChatCompletion, responses=_OPENAI | _STREAMS)
 async def chat(body: ChatRequest, exchange: Exchange) -> Answer:
-    return await exchange.generate(ChatGeneration, body)
+    return await exchange.chat(ChatGeneration, body)
 
 
 @router.post("/v1/completions", response_model=Completion, responses=_OPENAI | _STREAMS)
@@ -57,18 +57,19 @@ async def complete_text(body: CompletionRequest, exchange: Exchange) -> Answer:
 
 @router.post("/v1/responses", response_model=Response, responses=_OPENAI | _STREAMS)
 async def respond(body: ResponsesRequest, exchange: Exchange) -> Answer:
-    return await exchange.generate(ResponseGeneration, body)
+    with blaming_input():
+        return await exchange.chat(ResponseGeneration, body)
 
 
 @router.post("/v1/messages", response_model=Message, responses=_ANTHROPIC | _STREAMS)
 async def create_message(body: MessagesRequest, exchange: Exchange) -> Answer:
     """Chat, in Anthropic's protocol."""
-    return await exchange.generate(MessageGeneration, body)
+    return await exchange.chat(MessageGeneration, body)
 
 
 @router.post("/v1/messages/count_tokens", responses=_ANTHROPIC)
 async def count_tokens(body: CountTokensRequest, exchange: Exchange) -> TokenCount:
-    return await exchange.run(anthropic.count_tokens, body)
+    return await exchange.run_chat(anthropic.count_tokens, body)
 
 
 @router.post(
@@ -77,12 +78,14 @@ async def count_tokens(body: CountTokensRequest, exchange: Exchange) -> TokenCou
 async def invoke(body: Invocation, exchange: Exchange) -> Answer:
     """For SageMaker: chat if the body has messages, and else a completion."""
     if isinstance(body, ChatRequest):
-        return await exchange.generate(ChatGeneration, body)
+        return await exchange.chat(ChatGeneration, body)
     return await exchange.generate(CompletionGeneration, body)
 
 
 @router.post("/tokenize", responses=_OPENAI)
 async def tokenize(body: Tokenizable, exchange: Exchange) -> Tokens:
+    if isinstance(body, TokenizeChatRequest):
+        return await exchange.run_chat(tokens.tokenize_chat, body)
     return await exchange.run(tokens.tokenize, body)
 
 
