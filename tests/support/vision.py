@@ -2,12 +2,15 @@
 
 import copy
 import functools
+import importlib
 import json
+import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -155,6 +158,9 @@ _GEMMA4 = Tiny(
         "boi_token": "<|image>",
         "eoi_token": "<image|>",
         "video_token": "<|video|>",
+        "audio_token": "<|audio|>",
+        "boa_token": "<|audio>",
+        "eoa_token": "<audio|>",
     },
     mark="<|image|>",
     processor="Gemma4Processor",
@@ -245,7 +251,7 @@ def reference_inputs(folder, text, images, **options):
     """What transformers' own processor makes of a prompt that has a mark for each image."""
     folder = Path(folder)
     settings = json.loads((folder / "processor_config.json").read_text())
-    kind = getattr(transformers, settings.pop("processor_class"))
+    kind = _processor_class(settings.pop("processor_class"))
     image_kind = json.loads((folder / "preprocessor_config.json").read_text())[
         "image_processor_type"
     ]
@@ -259,6 +265,17 @@ def reference_inputs(folder, text, images, **options):
         text=[text], images=[list(images)], add_special_tokens=False, return_tensors="pt", **options
     )
     return dict(inputs)
+
+
+def _processor_class(name):
+    if name != "PixtralProcessor":
+        return getattr(transformers, name)
+    # It imports one function from the module that needs torchvision. The PIL one has it too.
+    package = "transformers.models.pixtral"
+    with_pil = importlib.import_module(f"{package}.image_processing_pil_pixtral")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, f"{package}.image_processing_pixtral", with_pil)
+        return importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
 
 
 @functools.lru_cache(maxsize=1)

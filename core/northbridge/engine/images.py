@@ -1,6 +1,7 @@
 """Turns a prompt's text and its images into token ids and the pictures that fill some of them."""
 
 import hashlib
+import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -9,13 +10,15 @@ import numpy as np
 from northbridge import registry
 from northbridge.engine.prompt import PlacedPicture, Prompt
 from northbridge.engine.text.tokenizer import Tokenizer
-from northbridge.errors import ContextOverflow, RequestError
+from northbridge.errors import ContextOverflow, NorthbridgeError, RequestError
 from northbridge.modeling import ImageReader, Picture
 from northbridge.modeling.fields import find_family, make_family
 from northbridge.planning.plan import Plan
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+logger = logging.getLogger(__name__)
 
 
 def make_reader(plan: Plan, tokenizer: Tokenizer | None) -> ImageReader | None:
@@ -24,7 +27,14 @@ def make_reader(plan: Plan, tokenizer: Tokenizer | None) -> ImageReader | None:
     kind = find_family(plan.model_config, registry.installed().families)
     tower = make_family(kind, plan.model_config, None, plan.images.processor).tower
     assert tower is not None
-    return tower.reader(tokenizer.hf)
+    try:
+        return tower.reader(tokenizer.hf)
+    except NorthbridgeError as error:
+        logger.warning(
+            "Only text is served. %s --language-model-only would free the vision tower's memory.",
+            error,
+        )
+        return None
 
 
 class Images:
@@ -105,6 +115,8 @@ class Images:
             return plan.why_no_images
         if "vision_config" not in plan.model_config or plan.pooling:
             return "Send text, or serve a model that has a vision tower."
+        if plan.images and self._tokenizer:
+            return "Its tokenizer or its image processor cannot read them, as the log says."
         if plan.images:
             return "They need a tokenizer: pass --tokenizer."
         return "Start it without --language-model-only, and with a --limit-mm-per-prompt above 0."

@@ -3,6 +3,7 @@
 from northbridge.checkpoint.pooling import Pooling
 from northbridge.modeling.blocks.attention import Attention, QueryGrowth, Rotary
 from northbridge.modeling.blocks.convolution import GatedConvolution
+from northbridge.modeling.blocks.deepstack import DeepStackEmbedding, WithDeepStack
 from northbridge.modeling.blocks.delta_net import DeltaHeads, GatedDeltaNet
 from northbridge.modeling.blocks.embedding import Embedding
 from northbridge.modeling.blocks.encoder_attention import EncoderAttention
@@ -19,9 +20,10 @@ from northbridge.modeling.blocks.patch_rotary import PatchRope
 from northbridge.modeling.blocks.per_layer_embedding import PerLayerEmbedding, WithPerLayerInput
 from northbridge.modeling.blocks.wide_norm import norms_across_heads
 from northbridge.modeling.builder import Builder
+from northbridge.modeling.clipping import ClippingBuilder
 from northbridge.modeling.config import FULL, SLIDING, Config, Heads
 from northbridge.modeling.family import Family
-from northbridge.modeling.patch_tower import PatchTower, Resizer, token_text
+from northbridge.modeling.patch_tower import MOST_ASPECT_RATIO, PatchTower, Resizer, token_text
 from northbridge.modeling.patches import Patching, Segments
 from northbridge.modeling.pictures import ImageReader, Picture, ReadImage
 from northbridge.modeling.rope import Rope
@@ -35,13 +37,16 @@ from northbridge.modeling.vocabulary import Vocabulary
 
 __all__ = [
     "FULL",
+    "MOST_ASPECT_RATIO",
     "SLIDING",
     "Attention",
     "Block",
     "Branches",
     "Builder",
+    "ClippingBuilder",
     "Config",
     "DecoderLayer",
+    "DeepStackEmbedding",
     "DeltaHeads",
     "Embedding",
     "EncoderAttention",
@@ -90,6 +95,7 @@ __all__ = [
     "Step",
     "VisionTower",
     "Vocabulary",
+    "WithDeepStack",
     "WithPerLayerInput",
     "WithSharedExpert",
     "norms_across_heads",

@@ -66,7 +66,7 @@ class Resizer:
             kind = getattr(transformers, class_name)
             self._processor = kind(**copy.deepcopy({**settings, **as_bytes}))
         except (TypeError, ValueError) as error:
-            raise NorthbridgeError(f"{class_name} refuses its settings: {error}") from None
+            raise NorthbridgeError(f"{class_name} refuses its settings: {error}.") from None
 
     def __call__(self, image: "Image") -> Mapping[str, Any]:
         """The processor's result for a batch of this one image. Any thread may call it."""

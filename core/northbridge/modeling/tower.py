@@ -26,4 +26,7 @@ class VisionTower(Stack):
 
     @abstractmethod
     def reader(self, tokenizer: Any) -> ImageReader:
-        """Takes transformers' tokenizer. Only this may import transformers, which is slow."""
+        """Takes transformers' tokenizer. Only this may import transformers, which is slow.
+
+        If it raises NorthbridgeError, the model serves only text.
+        """

@@ -16,7 +16,9 @@ from northbridge.modeling import (
     Layer,
     LogitsHead,
     Step,
+    VisionTower,
 )
+from northbridge.models.vision.gemma3 import Gemma3Tower
 
 
 class Gemma(Family):
@@ -91,6 +93,9 @@ class Gemma3(Gemma):
             layer_types=config.layer_types(config["sliding_window_pattern"])
         )
 
+    def vision_tower(self, whole: Config, processor: Config) -> VisionTower:
+        return Gemma3Tower(whole, processor, self.hidden_size)
+
     def attention(self, b: Builder, index: int) -> Block:
         config, heads = self.config, self.config.heads()
         if config.layer_type(index) == SLIDING:
@@ -102,6 +107,7 @@ class Gemma3(Gemma):
             heads,
             rope=config.rope(index),
             window=config.window(index),
+            both_ways=self.tower is not None,
             scale=config.factor("query_pre_attn_scalar", 1.0) ** -0.5,
             q_norm=self.norm(b.at("q_norm"), heads.size),
             k_norm=self.norm(b.at("k_norm"), heads.size),

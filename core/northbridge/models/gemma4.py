@@ -26,9 +26,11 @@ from northbridge.modeling import (
     Router,
     ScaledLayer,
     Step,
+    VisionTower,
     WithPerLayerInput,
 )
 from northbridge.models.gemma3 import Gemma
+from northbridge.models.vision.gemma4 import Gemma4Tower, Gemma4UnifiedTower
 
 _FULL_LAYER_PERIOD = 6
 
@@ -59,7 +61,10 @@ class Gemma4(Gemma):
         "vocab_size_per_layer_input": 262144,
         "num_kv_shared_layers": 0,
         "use_double_wide_mlp": False,
+        "pad_token_id": 0,
     }
+    both_ways_layers: tuple[str, ...] = (SLIDING,)
+    """The types of layer in which a picture's tokens see one another, if they do in any."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -76,6 +81,9 @@ class Gemma4(Gemma):
             self.input_size = config.size("hidden_size_per_layer_input")
         self.carried_size = self.layer_count * self.input_size
 
+    def vision_tower(self, whole: Config, processor: Config) -> VisionTower:
+        return Gemma4Tower(whole, processor, self.hidden_size)
+
     def embedding(self, b: Builder) -> Callable[[Step], Tensor]:
         if not self.input_size:
             return super().embedding(b)
@@ -88,6 +96,7 @@ class Gemma4(Gemma):
             layers=self.layer_count,
             size=self.input_size,
             eps=self.config.factor("rms_norm_eps", 0.0),
+            image_stand_in=self.config["pad_token_id"],
         )
 
     def layer(self, b: Builder, index: int) -> Layer:
@@ -122,12 +131,14 @@ class Gemma4(Gemma):
         config, heads = self.config, self.config.heads()
         layer_type = config["layer_types"][index]
         lender, borrows = self.lenders[layer_type], index >= self.first_borrower
+        both_ways = self.tower is not None and self.tower.both_ways
         return Attention(
             b,
             self.hidden_size,
             heads,
             rope=config.rope(index),
             window=config.window(index),
+            both_ways=both_ways and layer_type in self.both_ways_layers,
             scale=1.0,
             soft_cap=config.factor("attn_logit_softcapping"),
             q_norm=self.norm(b.at("q_norm"), heads.size),
@@ -192,3 +203,7 @@ class Gemma4Unified(Gemma4):
         "sliding_window": 1024,
     }
     del defaults["hidden_size_per_layer_input"]  # It has no per-layer embeddings.
+    both_ways_layers = (SLIDING, FULL)
+
+    def vision_tower(self, whole: Config, processor: Config) -> VisionTower:
+        return Gemma4UnifiedTower(whole, processor, self.hidden_size)

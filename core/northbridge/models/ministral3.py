@@ -1,7 +1,8 @@
 """Ministral 3, also inside Mistral 3: a Mistral whose queries grow with their position."""
 
-from northbridge.modeling import Attention, Block, Builder, Config, Family, QueryGrowth
+from northbridge.modeling import Attention, Block, Builder, Config, Family, QueryGrowth, VisionTower
 from northbridge.models.mistral import Mistral
+from northbridge.models.vision.pixtral import PixtralTower
 
 _BETA, _ORIGINAL = "llama_4_scaling_beta", "original_max_position_embeddings"
 
@@ -30,6 +31,9 @@ class Ministral3(Family):
             self.growth = QueryGrowth(stated.factor(_BETA, 0.0), stated.size(_ORIGINAL))
         rotary = {k: v for k, v in stated.items() if k not in (_BETA, "max_position_embeddings")}
         super().__init__(config.changed(**{spelling: rotary}))
+
+    def vision_tower(self, whole: Config, processor: Config) -> VisionTower:
+        return PixtralTower(whole, processor, self.config)
 
     def attention(self, b: Builder, index: int) -> Block:
         config = self.config

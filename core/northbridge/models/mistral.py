@@ -1,6 +1,16 @@
 """Mistral, a Llama with a sliding window, and Mixtral, which has experts for its MLP."""
 
-from northbridge.modeling import Block, Builder, ExpertModules, Family, Moe, Router
+from northbridge.modeling import (
+    Block,
+    Builder,
+    Config,
+    ExpertModules,
+    Family,
+    Moe,
+    Router,
+    VisionTower,
+)
+from northbridge.models.vision.pixtral import PixtralTower
 
 NUMBERED_EXPERTS = ExpertModules(gate="experts.{}.w1", up="experts.{}.w3", down="experts.{}.w2")
 
@@ -11,7 +21,7 @@ class Mistral(Family):
     architectures = ("MistralForCausalLM", "Mistral3ForConditionalGeneration")
     text_model_types = ("mistral",)
     defaults = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
-    # These are about the images of Mistral 3.
+    # Mistral 3's tower reads these.
     ignored = (
         "multimodal_projector_bias",
         "projector_hidden_act",
@@ -19,6 +29,9 @@ class Mistral(Family):
         "vision_feature_layer",
     )
     prefixes = ("model.", "language_model.model.", "model.language_model.", "")
+
+    def vision_tower(self, whole: Config, processor: Config) -> VisionTower:
+        return PixtralTower(whole, processor, self.config)
 
 
 class Mixtral(Family):

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from northbridge.modeling import Attention, Block, Builder, Family
+from northbridge.modeling import Attention, Block, Builder, Family, Rope
 
 
 class Qwen2(Family):
@@ -17,18 +17,20 @@ class Qwen2(Family):
         "layer_types": None,
     }
     ignored: tuple[str, ...] = ("attention_bias", "output_bias")
-    multi_axis_rope = False
 
     def attention(self, b: Builder, index: int) -> Block:
         return Attention(
             b,
             self.hidden_size,
             self.config.heads(),
-            rope=self.config.rope(index, multi_axis=self.multi_axis_rope),
+            rope=self.rope(index),
             window=self.window(index),
             bias=True,
             output_bias=False,
         )
+
+    def rope(self, index: int) -> Rope:
+        return self.config.rope(index)
 
     def window(self, index: int) -> int | None:
         config = self.config

@@ -20,7 +20,7 @@ class Qwen3(Qwen2):
             b,
             self.hidden_size,
             heads,
-            rope=self.config.rope(index, multi_axis=self.multi_axis_rope),
+            rope=self.rope(index),
             window=self.window(index),
             q_norm=self.norm(b.at("q_norm"), heads.size),
             k_norm=self.norm(b.at("k_norm"), heads.size),

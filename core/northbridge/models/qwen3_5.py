@@ -1,8 +1,9 @@
 """Qwen3.5 and its successors: Qwen3-Next's layers, with plainly stored projections."""
 
-from northbridge.modeling import Block, Builder
+from northbridge.modeling import Block, Builder, Config, VisionTower
 from northbridge.models.qwen2_moe import moe_with_shared_expert
 from northbridge.models.qwen3_next import QwenHybrid
+from northbridge.models.vision.qwen3 import Qwen35Tower
 
 
 class Qwen35(QwenHybrid):
@@ -11,6 +12,9 @@ class Qwen35(QwenHybrid):
     architectures = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
     defaults = {**QwenHybrid.defaults, "num_key_value_heads": 4}
     prefixes = ("model.", "model.language_model.", "")
+
+    def vision_tower(self, whole: Config, processor: Config) -> VisionTower:
+        return Qwen35Tower(whole, processor, self.hidden_size)
 
 
 class Qwen35Moe(Qwen35):

@@ -15,6 +15,7 @@ from northbridge.modeling import (
     Layer,
 )
 from northbridge.models.qwen2_moe import has_experts, moe_with_shared_expert
+from northbridge.models.vision.qwen import decoder_rope
 
 _GATES: dict[str, Literal["silu", "sigmoid"]] = {
     "swish": "silu",
@@ -70,7 +71,7 @@ class QwenHybrid(Family):
             b,
             self.hidden_size,
             heads,
-            rope=self.config.rope(index, multi_axis=True),
+            rope=decoder_rope(self.config, index, self.tower),
             q_norm=self.norm(b.at("q_norm"), heads.size),
             k_norm=self.norm(b.at("k_norm"), heads.size),
             gated=True,

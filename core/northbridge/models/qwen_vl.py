@@ -1,9 +1,26 @@
 """The decoders of Qwen2.5-VL and Qwen3-VL. On text they are Qwen2, Qwen3 and Qwen3-MoE."""
 
-from northbridge.modeling import ExpertModules
+from collections.abc import Callable
+
+from torch import Tensor
+
+from northbridge.modeling import (
+    Builder,
+    Config,
+    DeepStackEmbedding,
+    ExpertModules,
+    Layer,
+    Rope,
+    Step,
+    VisionTower,
+    WithDeepStack,
+)
 from northbridge.models.qwen2 import Qwen2
 from northbridge.models.qwen3 import Qwen3
 from northbridge.models.qwen3_moe import Qwen3Moe
+from northbridge.models.vision.qwen import decoder_rope
+from northbridge.models.vision.qwen2_5 import Qwen25Tower
+from northbridge.models.vision.qwen3 import Qwen3Tower
 
 _PREFIXES = ("model.", "model.language_model.", "")
 
@@ -20,10 +37,41 @@ class Qwen25Vl(Qwen2):
         "max_window_layers": 80,
     }
     prefixes = _PREFIXES
-    multi_axis_rope = True
+
+    def vision_tower(self, whole: Config, processor: Config) -> VisionTower:
+        return Qwen25Tower(whole, processor, self.hidden_size)
+
+    def rope(self, index: int) -> Rope:
+        return decoder_rope(self.config, index, self.tower)
 
 
-class Qwen3Vl(Qwen3):
+class DeepStackDecoder(Qwen3):
+    """What Qwen3-VL and its MoE have in common."""
+
+    prefixes = _PREFIXES
+
+    def vision_tower(self, whole: Config, processor: Config) -> VisionTower:
+        tower = Qwen3Tower(whole, processor, self.hidden_size)
+        self.carried_size = tower.feature_size - self.hidden_size
+        return tower
+
+    def embedding(self, b: Builder) -> Callable[[Step], Tensor]:
+        embedding = super().embedding(b)
+        return DeepStackEmbedding(embedding, self.carried_size) if self.carried_size else embedding
+
+    def layer(self, b: Builder, index: int) -> Layer:
+        layer = super().layer(b, index)
+        has_features = index < self.carried_size // self.hidden_size
+        return WithDeepStack(layer, index) if has_features else layer
+
+    def rope(self, index: int) -> Rope:
+        return decoder_rope(self.config, index, self.tower)
+
+    def window(self, index: int) -> None:
+        return None
+
+
+class Qwen3Vl(DeepStackDecoder):
     name = "Qwen3-VL"
     model_types = ("qwen3_vl", "qwen3_vl_text")
     architectures = ("Qwen3VLForConditionalGeneration",)
@@ -34,14 +82,9 @@ class Qwen3Vl(Qwen3):
         "rope_theta": 5e5,
         "attention_bias": False,
     }
-    prefixes = _PREFIXES
-    multi_axis_rope = True
-
-    def window(self, index: int) -> None:
-        return None
 
 
-class Qwen3VlMoe(Qwen3Moe):
+class Qwen3VlMoe(DeepStackDecoder, Qwen3Moe):
     name = "Qwen3-VL-MoE"
     model_types = ("qwen3_vl_moe", "qwen3_vl_moe_text")
     architectures = ("Qwen3VLMoeForConditionalGeneration",)
@@ -57,12 +100,7 @@ class Qwen3VlMoe(Qwen3Moe):
         "mlp_only_layers": (),
     }
     ignored = ("norm_topk_prob",)
-    prefixes = _PREFIXES
-    multi_axis_rope = True
     expert_modules = ExpertModules(usually_stacked=True, stacked_transposed=True)
-
-    def window(self, index: int) -> None:
-        return None
 
     def renormalizes(self) -> bool:
         return True

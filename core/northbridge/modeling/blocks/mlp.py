@@ -51,11 +51,15 @@ class Mlp(FeedForward):
         down: str = "down_proj",
         bias: bool = False,
         transposed: bool = False,
+        outputs: int | None = None,
     ) -> None:
+        """It gives `hidden` values for each token, unless `outputs` says another number."""
         share = b.split(width)
         self.up = b.linear(up, inputs=hidden, outputs=share, bias=bias, transposed=transposed)
         self.activation = activation
-        self.down = b.linear(down, inputs=share, outputs=hidden, bias=bias, transposed=transposed)
+        self.down = b.linear(
+            down, inputs=share, outputs=outputs or hidden, bias=bias, transposed=transposed
+        )
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         x = self.up(x, step)

@@ -36,6 +36,12 @@ class Colours:
             raise NorthbridgeError("the image processor's image_std has a zero")
         return cls(scale, _by_channel(processor, "image_mean"), deviation)
 
+    def stretched(self, factor: float, shift: float) -> "Colours":
+        """Those whose result is this one's times `factor`, plus `shift`."""
+        deviation = tuple(each / factor for each in self.deviation)
+        mean = tuple(each - shift * by for each, by in zip(self.mean, deviation, strict=True))
+        return Colours(self.scale, mean, deviation)
+
 
 def _by_channel(processor: Config, name: str) -> tuple[float, ...]:
     values: Any = processor[name]
