@@ -16,6 +16,7 @@ from northbridge.backend import (
     API_VERSION,
     Communicator,
     Device,
+    Drafter,
     Kernel,
     ModelFamily,
     QuantFormat,
@@ -42,6 +43,7 @@ class Plugin:
     communicators: list[type[Communicator]] = field(default_factory=list)
     formats: list[type[QuantFormat]] = field(default_factory=list)
     families: list[type[Family]] = field(default_factory=list)
+    drafters: list[type[Drafter]] = field(default_factory=list)
     notations: list[ToolNotation | ReasoningNotation] = field(default_factory=list)
 
 
@@ -63,6 +65,7 @@ class Registry:
         built_in_last = sorted(self.plugins, key=lambda p: p.module.startswith("northbridge."))
         self.families = [family for p in built_in_last for family in p.families]
         """A plugin's come first, so that it stays in use when its family is later built in."""
+        self.drafters = {drafter.method: drafter for p in self.plugins for drafter in p.drafters}
         self.notations = [notation for p in self.plugins for notation in p.notations]
         self.references = {k.interface: k for k in self.kernels("*") if k.name == "reference"}
         """By interface."""
@@ -152,6 +155,7 @@ def _load(name: str, module_name: str) -> Plugin:
         kernels=_subclasses("kernels", registered("kernels"), Kernel),
         communicators=_subclasses("communicators", registered("communicators"), Communicator),
         formats=_subclasses("formats", registered("formats"), QuantFormat),
+        drafters=_subclasses("drafters", registered("drafters"), Drafter),
         families=_subclasses("families", families, Family),
     )
 
@@ -169,6 +173,7 @@ def _claim_names(plugin: Plugin, claimed: dict[str, str]) -> None:
     candidates: list[Any] = [*plugin.kernels, *plugin.communicators]
     for candidate in candidates:
         names += [f"{candidate.interface} {candidate.name!r} on {d}" for d in candidate.devices]
+    names += [f"the drafter {drafter.method!r}" for drafter in plugin.drafters]
     for notation in plugin.notations:
         names += [f"the {type(notation).__name__} {name!r}" for name in notation.names]
     for name in names:

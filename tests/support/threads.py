@@ -31,7 +31,7 @@ class ThreadWorkers:
             runner = Runner(
                 plan, rank, installed(), device, CPU, tensor_link=link, pipeline_link=None
             )
-            runner.model.allocate_state([pool.pages for pool in plan.pools], plan.state_slots)
+            runner.allocate_state([pool.pages for pool in plan.pools], plan.state_slots)
             self._runners.append(runner)
         self._threads = ThreadPoolExecutor(count)
 

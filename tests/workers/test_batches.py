@@ -38,6 +38,7 @@ def test_made_up_batches_keep_to_the_limits_and_reach_them(seed):
         state_slots=0,
         pool_counts=Counter(),
     )
+    plan.max_sampled_rows = plan.max_num_seqs
     pages = [synthetic.pages_for_any_step(plan)]
     warm_up = list(synthetic.warm_up_steps(plan, pages))
     largest = synthetic.largest_step(plan, pages)

@@ -7,6 +7,7 @@ from northbridge.backend.communicator import Communicator, CommunicatorSpec, Ren
 from northbridge.backend.convolution import ConvolutionKernel, ConvolutionSpec
 from northbridge.backend.delta_net import DeltaNetKernel, DeltaNetSpec
 from northbridge.backend.device import Device
+from northbridge.backend.drafters import Drafter
 from northbridge.backend.encoder_attention import EncoderAttentionKernel, EncoderAttentionSpec
 from northbridge.backend.encodings import Element, Encoding, ScaleType
 from northbridge.backend.families import ExpertNames, ModelFamily, TensorNames
@@ -81,6 +82,7 @@ __all__ = [
     "DeltaNetKernel",
     "DeltaNetSpec",
     "Device",
+    "Drafter",
     "Draws",
     "Element",
     "EncoderAttentionKernel",

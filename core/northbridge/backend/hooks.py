@@ -7,6 +7,7 @@ import pluggy
 
 from northbridge.backend.communicator import Communicator
 from northbridge.backend.device import Device
+from northbridge.backend.drafters import Drafter
 from northbridge.backend.families import ModelFamily
 from northbridge.backend.formats import QuantFormat
 from northbridge.backend.kernels import Kernel
@@ -41,6 +42,11 @@ def register_formats() -> Iterable[type[QuantFormat]]:
 @hookspec
 def register_families() -> Iterable[ModelFamily | type[Any]]:
     """Subclasses of `northbridge.modeling.Family`, or descriptions in shorthand."""
+    return ()
+
+
+@hookspec
+def register_drafters() -> Iterable[type[Drafter]]:
     return ()
 
 

@@ -125,10 +125,10 @@ class Scheme:
         return located
 
     def check_tensor(self, name: str, shape: Sequence[int]) -> None:
-        """The same for a norm's weight, a bias or another tensor of floats."""
+        """The same for a norm's weight, a bias or another tensor of floats or of token ids."""
         if self.headers is not None:
             found = self.headers.get(name)
-            dtype = found.dtype if found and found.dtype in _FLOATS else _FLOATS[0]
+            dtype = found.dtype if found and found.dtype in (*_FLOATS, "int64") else _FLOATS[0]
             self._compare(name, TensorLayout(tuple(shape), dtype), "")
 
     def locate(

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from northbridge.config import vllm
 from northbridge.config.adapters import named_adapters
 from northbridge.config.options import option, options_of, read_options, unknown_setting
+from northbridge.config.speculation import Speculation, read_speculation
 from northbridge.errors import Refusal
 
 logger = logging.getLogger(__name__)
@@ -156,6 +157,9 @@ class EngineConfig:
     scheduling_policy: Literal["fcfs", "priority"] = option(
         "fcfs", "With priority, a request with a lower `priority` goes first.", SCHEDULING
     )
+    speculative_config: dict[str, Any] = option(
+        {}, 'Speculative decoding, as in \'{"method": "ngram"}\'.', SCHEDULING, flags=("-sc",)
+    )
     max_logprobs: int = option(
         20, "The most log-probabilities a request may ask for per token.", SCHEDULING, minimum=0
     )
@@ -224,12 +228,17 @@ class EngineConfig:
             )
         if self.lora_modules and not self.enable_lora:
             problems.append("--lora-modules needs --enable-lora.")
-        try:
-            named_adapters(self.lora_modules)
-        except ValueError as error:
-            problems.append(str(error))
+        for read in (lambda: named_adapters(self.lora_modules), lambda: self.speculation):
+            try:
+                read()
+            except ValueError as error:
+                problems.append(str(error))
         if problems:
             raise Refusal(problems)
+
+    @property
+    def speculation(self) -> Speculation | None:
+        return read_speculation(self.speculative_config) if self.speculative_config else None
 
     @property
     def image_limit(self) -> int:

@@ -102,8 +102,8 @@ REFUSED = (
         r"prompt_adapter",
     ),
     Category(
-        "speculative decoding is not supported. Leave it out",
-        valued="speculative_config speculative_model num_speculative_tokens",
+        "speculation is set up by --speculative-config",
+        valued="speculative_model num_speculative_tokens",
         pattern=r"^spec_|speculative|^ngram_",
     ),
     Category(
@@ -189,7 +189,6 @@ _OFF = ("false", "none", "", "{}", "[]", "()")
 SHORT_FLAGS = {
     "-dcp": "decode_context_parallel_size",
     "-pcp": "prefill_context_parallel_size",
-    "-sc": "speculative_config",
     "-cc": "compilation_config",
     "-ac": "attention_config",
     "-asc": "api_server_count",

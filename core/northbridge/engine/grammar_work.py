@@ -66,12 +66,16 @@ class GrammarWork:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _run(self, choice: Choice, delta: Delta) -> None:
-        try:
-            choice.finish(delta)
-        except RequestError as error:
-            delta.fail(error)
-        except BaseException as error:  # A panic in llguidance is no Exception.
-            logger.error("A grammar met a bug.", exc_info=error)
-            delta.fail(EngineError("The grammar met a bug; the log has the details."))
+        finish_or_fail(choice, delta)
         self._done.put((choice, delta))
         self._wake()
+
+
+def finish_or_fail(choice: Choice, delta: Delta) -> None:
+    try:
+        choice.finish(delta)
+    except RequestError as error:
+        delta.fail(error)
+    except BaseException as error:  # A panic in llguidance is no Exception.
+        logger.error("A grammar met a bug.", exc_info=error)
+        delta.fail(EngineError("The grammar met a bug; the log has the details."))

@@ -5,9 +5,8 @@ import logging
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import repeat
 
 from northbridge.backend import ceil_div
 from northbridge.engine.choice import Choice, record_tokens
@@ -17,6 +16,7 @@ from northbridge.engine.scheduling.batching import ScheduledBatch, build_batch
 from northbridge.engine.scheduling.optional_inputs import add_optional_inputs
 from northbridge.engine.scheduling.scheduler import Scheduler
 from northbridge.engine.sequence import Sequence
+from northbridge.engine.speculation.speculator import Speculator
 from northbridge.engine.stats import Stats
 from northbridge.engine.stream import Delta, Stream, TokenScore, wake
 from northbridge.errors import EngineError, NorthbridgeError
@@ -68,6 +68,9 @@ class Loop:
         self._barred = barred
         plan = executor.plan
         self._has_optional_inputs = bool(plan.images or plan.is_encoder or plan.config.enable_lora)
+        self._speculator = None
+        if plan.speculation:
+            self._speculator = Speculator(executor, self.scheduler, self.stats)
         self._grammars = GrammarWork(self._wake)
 
         self._mail = threading.Condition()
@@ -170,10 +173,20 @@ class Loop:
         if self._helper:
             self._give_half_of_queue(self._helper)
         self._deliver_from_grammars()
+        speculator = self._speculator
         while len(self._in_flight) < self._depth:
+            if speculator and self._in_flight and speculator.must_wait():
+                break
             work = self.scheduler.schedule()
             if not (work.decodes or work.prefills):
                 break
+            if speculator and not self._in_flight:
+                self._wake_readers()  # Drafting takes a while.
+                try:
+                    work = speculator.add_guesses(work, self._choices)
+                except WorkerFailure as failure:
+                    self._recover(str(failure), [*work.decodes, *work.prefills])
+                    return
             scheduled = build_batch(work, self.scheduler.cache, self.executor.plan.vocab_size)
             if self._has_optional_inputs:
                 add_optional_inputs(
@@ -194,6 +207,8 @@ class Loop:
             self._recover(str(failure))
         else:
             self._idle_deaths = 0
+            if speculator:
+                speculator.note_step(self._in_flight[0])
             self._accept(self._in_flight.popleft(), result, time.monotonic() - started)
 
     def _give_half_of_queue(self, helper: Callable[[list[Choice]], None]) -> None:
@@ -263,11 +278,18 @@ class Loop:
                 if choice:
                     self._deliver(choice, choice.end_with(pooled))
             return
-        scores = _sampled_scores(scheduled, result.scores) if result.scores else repeat(None)
-        for choice, token, score in zip(choices, result.token_ids, scores, strict=False):
+        scores: list[TokenScore | None] = [None] * len(choices)
+        if result.scores:
+            scores = list(_sampled_scores(scheduled, result.scores))
+        for row, (choice, token) in enumerate(zip(choices, result.token_ids, strict=True)):
             if choice is None:
                 continue
-            delta = choice.begin(token, score)
+            if self._speculator and choice.sequence.guesses:
+                rows = slice(row, row + 1 + len(choice.sequence.guesses))
+                delta = self._speculator.verify(choice, result.token_ids[rows], scores[rows])
+                self._deliver(choice, delta)
+                continue
+            delta = choice.begin(token, scores[row])
             if delta.finish_reason:
                 self._deliver(choice, delta)
             elif choice.constraint:
@@ -300,7 +322,7 @@ class Loop:
             wake(self._sleepers)
             self._sleepers = []
 
-    def _recover(self, cause: str) -> None:
+    def _recover(self, cause: str, drafting: Iterable[Sequence] = ()) -> None:
         """Restarts the workers. Sequences keep their tokens, and fill the cache again."""
         if self.stopping:
             return
@@ -310,6 +332,7 @@ class Loop:
         )
         self._deliver_from_grammars(wait_for_all=True)  # Their choices may go to another replica.
         present = {sequence: None for each in self._in_flight for sequence in each.sequences}
+        present |= dict.fromkeys(drafting)
         self._in_flight.clear()
         culprit = self.scheduler.recover(present)
         if culprit and culprit in self._choices:

@@ -1,8 +1,10 @@
 """One choice of one request, from the queue to its last token."""
 
+import copy
 import itertools
 import time
 from array import array
+from collections import abc
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,6 +69,16 @@ class Sequence:
         self.slow_grammar = False
         """Other sequences do not wait for it."""
 
+        self.guesses: abc.Sequence[Sequence] = ()
+        """Itself as it would be after each of the guesses that the step in flight verifies."""
+        self.guess = 0
+        """In each of those, the token that was guessed."""
+        self.repeating = False
+        """Its recurrent state went back behind a wrong guess, and takes the right ones again."""
+        self.drafted = 0
+        """The rows that are in a draft's cache, if it has run since the sequence was admitted."""
+        self.draft_guesses: list[int] = []
+        """The guesses that follow them there."""
         self.preemptions = 0
         self.crashes = 0
         """Worker failures that it was present at, in quick succession."""
@@ -84,8 +96,19 @@ class Sequence:
         if self._seen:
             self._seen.count(token)
 
+    def followed_by(self, guess: int) -> "Sequence":
+        """A copy that is good only for sampling the token after the guess."""
+        after = copy.copy(self)
+        after.tokens = self.tokens[:] if self.rules.bad_words else array("i")
+        after._seen = self.seen.copy() if self.rules.penalties else None
+        after.length += 1
+        after.append(guess)
+        after.guess = guess
+        return after
+
     def forget_unknown(self) -> None:
         """For when the batches in flight are lost."""
+        self.guesses = ()
         self.length = self.known
         self.last_token = self.tokens[-1]
 
@@ -163,6 +186,11 @@ class SeenTokens:
         distinct = np.unique(prompt)
         self._places = {token: place for place, token in enumerate(distinct.tolist())}
         self.pairs = array("i", np.stack([distinct, np.zeros_like(distinct)], 1).tobytes())
+
+    def copy(self) -> "SeenTokens":
+        duplicate = copy.copy(self)
+        duplicate._places, duplicate.pairs = self._places.copy(), self.pairs[:]
+        return duplicate
 
     def count(self, token: int) -> None:
         if token in self._places:

@@ -54,6 +54,10 @@ class Stats:
     """Both in tokens."""
     preemptions: int = 0
     restarts: int = 0
+    drafts: int = 0
+    """Times that a sequence had guesses verified."""
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     finished: dict[str, int] = field(
         default_factory=lambda: dict.fromkeys(("stop", "length", "abort", "error"), 0)
     )

@@ -42,6 +42,8 @@ class Batch(StepInputs[list[int], bytes]):
     lets the engine schedule a step while that one still runs, if there is only one stage.
     """
 
+    drafts: bool = False
+    """It is for the draft model or head."""
     decodes: int
     state_copies: Sequence[StateCopy] = ()
     adapter_loads: Sequence[AdapterLoad] = ()

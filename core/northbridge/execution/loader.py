@@ -37,7 +37,7 @@ from northbridge.modeling.parts import (
 from northbridge.modeling.shares import ExpertShares, Share
 from northbridge.modeling.state import PagedState, RecurrentState, State
 from northbridge.modeling.step import Step
-from northbridge.modeling.supplier import Collectives, LoadedLinear, Settings, Supplier
+from northbridge.modeling.supplier import Collectives, LoadedLinear, Settings, Supplier, Target
 from northbridge.planning.blueprint import Record
 
 StateT = TypeVar("StateT", bound=State)
@@ -58,6 +58,7 @@ class Loading:
     collectives: Collectives
     stacks: Mapping[str, Callable[[Step], Tensor]]
     """Those that have been loaded so far."""
+    target: Target | None = None
     holders: list[object] = field(default_factory=list)
     """The tensors that were loaded, or the kernels that took them."""
     states: list[State] = field(default_factory=list)
@@ -193,6 +194,10 @@ class Loader(Supplier):
                 "List it in the family's other_stacks, and ask for it on the first stage.",
             )
         return self._loading.stacks[name]
+
+    def target(self) -> Target:
+        assert self._loading.target is not None, "only a draft head has a target"
+        return self._loading.target
 
     def notice(self, text: str) -> None:
         self._loading.notices.append(text)

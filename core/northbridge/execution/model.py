@@ -6,16 +6,18 @@ from typing import NamedTuple
 from northbridge.backend import Communicator
 from northbridge.checkpoint.weights import RandomWeights, WeightReader, Weights
 from northbridge.execution.batch import StateCopy
+from northbridge.execution.guides import Guides
 from northbridge.execution.held_bytes import held_bytes
 from northbridge.execution.kernels import KernelMaker
 from northbridge.execution.loader import Loading
 from northbridge.execution.pictures import PictureEncoder
 from northbridge.execution.stack import LoadedStack, layers_to_rehearse
-from northbridge.modeling import PagedState, RecurrentState
+from northbridge.modeling import DraftHead, Family, PagedState, RecurrentState
 from northbridge.modeling.family import DECODER, TOWER, stacks_of
 from northbridge.modeling.fields import find_family, make_family
 from northbridge.modeling.supplier import ALONE, Collectives, Settings
 from northbridge.planning.plan import Plan
+from northbridge.planning.speculation import make_head
 from northbridge.registry import Registry
 
 
@@ -35,8 +37,12 @@ class Model:
         communicator: Communicator | None,
         *,
         rehearsal: bool = False,
+        target: "Model | None" = None,
     ) -> None:
-        """`communicator` joins the stage's ranks. A rehearsal has a random layer of each kind."""
+        """`communicator` joins the stage's ranks. A rehearsal has a random layer of each kind.
+
+        A draft has a `target`.
+        """
         self.device = make_kernel.device
         self.checksums: dict[str, int] = {}
         """Of what was read of each of the checkpoint's tensors."""
@@ -52,7 +58,8 @@ class Model:
         loaded_stacks: dict[str, LoadedStack] = {}
         loading = Loading(
             stacks=loaded_stacks,
-            settings=_settings(plan),
+            target=target.decoder.as_target() if target else None,
+            settings=_settings(plan, is_draft=target is not None),
             pool_windows=[pool.window for pool in plan.pools],
             weights=weights,
             make_kernel=make_kernel,
@@ -60,20 +67,21 @@ class Model:
             ranks=plan.config.tensor_parallel_size,
             collectives=collectives,
         )
-        family_class = find_family(plan.model_config, registry.families)
-        image_processor = plan.images.processor if plan.images else None
-        family = make_family(family_class, plan.model_config, plan.pooling, image_processor)
+        self.family: Family = _family(plan, registry, target.family if target else None)
+        family = self.family
         stacks = stacks_of(family)
         for blueprint in plan.ranks[rank].blueprint.stacks:
             layers = layers_to_rehearse(blueprint) if rehearsal else blueprint.layers
             stack = stacks[blueprint.name]
             loaded_stacks[blueprint.name] = LoadedStack(stack, blueprint, loading, layers)
-        self.decoder = loaded_stacks[DECODER]
+        self.decoder: LoadedStack = loaded_stacks[DECODER]
         self.pictures: PictureEncoder | None = None
         if family.tower and TOWER in loaded_stacks:
             self.pictures = PictureEncoder(family.tower, loaded_stacks[TOWER])
         self.adapters = loading.adapters
         self.states = loading.states
+        if target and isinstance(family, DraftHead):
+            self.states.append(Guides(plan, family, self.decoder, target.decoder).state)
         self.notices = loading.notices
         """What loading found that the user should know."""
         self._holders = loading.holders
@@ -104,7 +112,15 @@ class Model:
         return HeldBytes(held_bytes(self._holders), held_bytes(caches))
 
 
-def _settings(plan: Plan) -> Settings:
+def _family(plan: Plan, registry: Registry, target: Family | None) -> Family:
+    if plan.head_method and target:
+        return make_head(plan.head_method, plan.model_config, target)
+    kind = find_family(plan.model_config, registry.families)
+    image_processor = plan.images.processor if plan.images else None
+    return make_family(kind, plan.model_config, plan.pooling, image_processor)
+
+
+def _settings(plan: Plan, *, is_draft: bool) -> Settings:
     return Settings(
         scheme=plan.scheme,
         dtype=plan.dtype,
@@ -113,4 +129,5 @@ def _settings(plan: Plan) -> Settings:
         context=plan.max_model_len,
         planned_context=plan.planned_model_len,
         max_context=plan.max_context,
+        keeps_all_pages=is_draft,
     )

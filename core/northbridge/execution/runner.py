@@ -1,5 +1,7 @@
 """Runs one rank's share of a step."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -34,12 +36,15 @@ class Runner:
         tensor_link: Communicator | None,
         pipeline_link: Communicator | None,
         watch: Watch | None = None,
+        target: Model | None = None,
     ) -> None:
-        """With a `watch` it is a rehearsal."""
+        """With a `watch` it is a rehearsal, and with a `target` it runs a draft."""
         own = plan.ranks[rank]
         make_kernel = KernelMaker(own, registry, torch_device, watch)
         rehearsal = watch is not None
-        self.model = Model(plan, rank, registry, make_kernel, tensor_link, rehearsal=rehearsal)
+        self.model = Model(
+            plan, rank, registry, make_kernel, tensor_link, rehearsal=rehearsal, target=target
+        )
         self.captured = CapturedDecodes(plan, self.model, device, watch) if plan.capture else None
         self._plan, self._stage, self._torch_device = plan, own.stage, torch_device
         self._tensor_link, self._pipeline_link = tensor_link, pipeline_link
@@ -48,11 +53,35 @@ class Runner:
         self._sampler = None
         if self._leads and own.sampling:
             self._sampler = Sampler(*map(make_kernel, own.sampling))
+        self.draft: Runner | None = None
+        if plan.draft:
+            self.draft = Runner(
+                replace(plan.draft, capture=plan.capture and plan.draft.capture),
+                rank,
+                registry,
+                device,
+                torch_device,
+                tensor_link=tensor_link,
+                pipeline_link=None,
+                watch=watch,
+                target=self.model,
+            )
         # Where kernels compile, warming up has to reach the last layer at every size.
-        self._may_drop_rows = self._decoder.is_last and not device.compiles
+        wants_all_rows = device.compiles or self._decoder.listener
+        self._may_drop_rows = self._decoder.is_last and not wants_all_rows
         self._last_tokens: list[int] = []
 
+    @property
+    def with_draft(self) -> list["Runner"]:
+        return [self, self.draft] if self.draft else [self]
+
+    def allocate_state(self, pages_per_pool: Sequence[int], slots: int) -> None:
+        for runner in self.with_draft:
+            runner.model.allocate_state(pages_per_pool, slots)
+
     def step(self, batch: Batch) -> StepResult | None:
+        if batch.drafts and self.draft:
+            return self.draft.step(batch)
         must_share = self._resolve(batch)
         if batch.state_copies:
             self.model.copy_state(batch.state_copies)
@@ -72,7 +101,7 @@ class Runner:
         """Computes logits for this many rows, and draws from them if a step could."""
         step, _ = upload_step(batch, self._pools, self._torch_device)
         logits = self._decoder.head(self._empty(rows, self._plan.hidden_size).zero_(), step)
-        if self._sampler and rows <= self._plan.max_num_seqs:
+        if self._sampler and rows <= self._plan.max_sampled_rows:
             self._sampler.sample(logits, SamplingBatch.plain_draws(rows))
 
     def _compute(self, batch: Batch, must_share: bool) -> StepResult | None:

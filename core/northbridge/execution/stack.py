@@ -1,6 +1,6 @@
 """One rank's part of a stack, loaded and ready to run."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from northbridge.execution.loader import Loader, Loading
 from northbridge.modeling import Builder, Layer, Stack, Step
 from northbridge.modeling.parts import SharedPart
 from northbridge.modeling.stack import Ends
+from northbridge.modeling.supplier import Target
 from northbridge.planning.blueprint import StackBlueprint
 
 
@@ -22,6 +23,10 @@ class LoadedStack:
         self._hidden_size, self._carried_size = stack.hidden_size, stack.carried_size
         loader = Loader(loading, blueprint.ends, "", blueprint.layer_prefix)
         self._ends = Ends.build(stack, Builder(loader, blueprint.prefix), blueprint.layers)
+        self.guide = self._ends.guide
+        self.before: Callable[[Step], None] | None = None
+        self.listener: Callable[[Sequence[Tensor], Step], None] | None = None
+        self._heard_layers: Sequence[int] = ()
         self.is_first = self._ends.embedding is not None
         self.is_last = self._ends.head is not None
         record_of = {index: record for record in blueprint.kinds for index in record.layers}
@@ -30,6 +35,19 @@ class LoadedStack:
             root = blueprint.layer_prefix.format(index)
             loader = Loader(loading, record_of[index], root, blueprint.layer_prefix)
             self._layers.append(stack.layer(Builder(loader, layer=index), index))
+
+    def listen(
+        self, layers: Sequence[int], listener: Callable[[Sequence[Tensor], Step], None]
+    ) -> None:
+        """After each pass it gets these layers' inputs, and then the normed result."""
+        self.listener = listener
+        # A rehearsal has fewer layers.
+        self._heard_layers = [min(index, len(self._layers)) for index in layers]
+
+    def as_target(self) -> Target:
+        embedding, hidden_size = self._ends.embedding, self._hidden_size
+        assert embedding and self._ends.head, "a draft head's target is all on one stage"
+        return Target(lambda step: embedding(step)[:, :hidden_size], self._ends.head)
 
     def __call__(self, step: Step) -> Tensor:
         """The whole stack, if this rank has both its ends."""
@@ -43,11 +61,15 @@ class LoadedStack:
         With `rows` it gives only those, which saves most of the last layer.
         """
         step = step.anew()
+        if self.before:
+            self.before(step)
         x = self._ends.embedding(step) if self._ends.embedding else hidden
         assert x is not None, "a later stage needs the hidden states of the one before"
         if self._carried_size:
             x, step.carried = x.split_with_sizes([self._hidden_size, self._carried_size], -1)
             x = x.contiguous()
+        if self.listener:
+            return self._forward_heard(x, step)
         residual = None
         for layer in self._layers[:-1]:
             x, residual = layer(x, residual, step)
@@ -59,9 +81,22 @@ class LoadedStack:
             raise ValueError("the last layer read all of the step's tokens after dropping some")
         if self._ends.final_norm:
             return self._ends.final_norm.add(x, residual)[0]
-        if residual is not None:
-            x = torch.add(residual, x, alpha=self._residual_scale)
+        x = self._added(x, residual)
         return x if step.carried is None else torch.cat([x, step.carried], -1)
+
+    def _forward_heard(self, x: Tensor, step: Step) -> Tensor:
+        assert self.listener and self._ends.final_norm
+        residual, inputs = None, {}
+        for index, layer in enumerate(self._layers):
+            if index in self._heard_layers:
+                inputs[index] = self._added(x, residual)
+            x, residual = layer(x, residual, step)
+        normed, inputs[len(self._layers)] = self._ends.final_norm.add(x, residual)
+        self.listener([*(inputs[index] for index in self._heard_layers), normed], step)
+        return normed
+
+    def _added(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        return x if residual is None else torch.add(residual, x, alpha=self._residual_scale)
 
     def head(self, hidden: Tensor, step: Step) -> Tensor:
         """A new tensor. Every tensor rank of the last stage must call this."""

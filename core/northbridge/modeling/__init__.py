@@ -22,13 +22,14 @@ from northbridge.modeling.blocks.wide_norm import norms_across_heads
 from northbridge.modeling.builder import Builder
 from northbridge.modeling.clipping import ClippingBuilder
 from northbridge.modeling.config import FULL, SLIDING, Config, Heads
+from northbridge.modeling.draft_head import DraftHead
 from northbridge.modeling.family import Family
 from northbridge.modeling.patch_tower import MOST_ASPECT_RATIO, PatchTower, Resizer, token_text
 from northbridge.modeling.patches import Patching, Segments
 from northbridge.modeling.pictures import ImageReader, Picture, ReadImage
 from northbridge.modeling.rope import Rope
 from northbridge.modeling.shares import Share
-from northbridge.modeling.stack import Block, Layer, Stack
+from northbridge.modeling.stack import Block, Guide, Layer, Stack
 from northbridge.modeling.state import PagedState, RecurrentState
 from northbridge.modeling.step import Step
 from northbridge.modeling.stored_experts import ExpertForm, ExpertModules
@@ -48,6 +49,7 @@ __all__ = [
     "DecoderLayer",
     "DeepStackEmbedding",
     "DeltaHeads",
+    "DraftHead",
     "Embedding",
     "EncoderAttention",
     "ExpertForm",
@@ -57,6 +59,7 @@ __all__ = [
     "GatedConvolution",
     "GatedDeltaNet",
     "GatedMlp",
+    "Guide",
     "Heads",
     "ImageReader",
     "Indexer",

@@ -27,7 +27,7 @@ from northbridge.modeling.shares import HeadShares, Share, split_heads
 from northbridge.modeling.state import PagedState, RecurrentState
 from northbridge.modeling.step import Step
 from northbridge.modeling.stored_experts import ExpertForm, ExpertModules
-from northbridge.modeling.supplier import ALONE, Scope, Supplier
+from northbridge.modeling.supplier import ALONE, Scope, Supplier, Target
 from northbridge.modeling.vocabulary import Vocabulary, build_logits, build_look_up
 
 KernelT = TypeVar("KernelT", bound=Kernel[Any])
@@ -72,6 +72,10 @@ class Builder:
             if self._scope.is_stored(name):
                 return name
         return names[0]
+
+    def has(self, name: str) -> bool:
+        """Whether the checkpoint's headers show tensors under this name."""
+        return self._scope.is_stored(name)
 
     def without_sums(self) -> "Builder":
         """A builder whose blocks give only this rank's term, so that one sum can serve several."""
@@ -241,6 +245,10 @@ class Builder:
         """
         return self._supplier.stack(name)
 
+    def target(self) -> Target:
+        """For a `DraftHead`."""
+        return self._supplier.target()
+
     # State
 
     def window(self, tokens: int | None) -> int | None:
@@ -254,6 +262,8 @@ class Builder:
     ) -> PagedState:
         """Takes the tensors of one page. Pages that a window has passed are given back."""
         block, window = self._scope.prefix, self.window(window)
+        if self._supplier.settings.keeps_all_pages:
+            window = None
         part = PagedPart(block=block, page=tuple(page.items()), window=window)
         return self._supplier.paged_state(part)
 

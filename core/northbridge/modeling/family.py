@@ -76,6 +76,10 @@ class Family(Stack):
         settings, which are empty if only a plan is wanted and the files have none."""
         return None
 
+    def mtp_head(self) -> "Family | None":
+        """The `DraftHead` that this family's checkpoints may bring along."""
+        return None
+
     def embedding(self, b: Builder) -> Callable[[Step], Tensor]:
         return Embedding(b, self.vocabulary)
 

@@ -1,7 +1,7 @@
 """A stack: layers that run one after the other, between an embedding and a head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -15,6 +15,9 @@ Block = Callable[[Tensor, Step], Tensor]
 Layer = Callable[[Tensor, Tensor | None, Step], tuple[Tensor, Tensor | None]]
 """Takes and gives a term and the residual, which the next norm adds as it reads them. Where the
 residual is None, the term is the whole hidden state."""
+
+Guide = Callable[[Sequence[Tensor], Step], Tensor]
+"""From some of a target's hidden states to what its draft head is given."""
 
 
 class Stack(ABC):
@@ -45,6 +48,10 @@ class Stack(ABC):
     def head(self, b: Builder) -> Block:
         """What the stack ends in: logits for a decoder, and otherwise whatever pooling it likes."""
 
+    def guide(self, b: Builder) -> Guide | None:
+        """Only a `DraftHead` has one."""
+        return None
+
     def ending(self, b: Builder) -> Block:
         """The head that is built, for a stack that has more than one."""
         return self.head(b)
@@ -57,6 +64,7 @@ class Ends:
     embedding: Callable[[Step], Tensor] | None
     final_norm: Norm | None
     head: Block | None
+    guide: Guide | None
 
     @classmethod
     def build(cls, stack: Stack, b: Builder, layers: range) -> "Ends":
@@ -66,4 +74,4 @@ class Ends:
             final_norm, head = stack.final_norm(b), stack.ending(b)
         if layers.start == 0:
             embedding = stack.embedding(b)
-        return cls(embedding, final_norm, head)
+        return cls(embedding, final_norm, head, stack.guide(b))

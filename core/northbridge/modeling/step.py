@@ -16,7 +16,7 @@ from northbridge.modeling.pictures import Picture
 Integers = TypeVar("Integers")
 Table = TypeVar("Table")
 Result = TypeVar("Result")
-PoolKind = Literal["paged", "recurrent", "axes", "both_ways", "token_types", "adapters"]
+PoolKind = Literal["paged", "recurrent", "axes", "both_ways", "token_types", "adapters", "guides"]
 """What a plan has some number of, often none, with an input for each."""
 
 
@@ -62,6 +62,8 @@ class StepInputs(Generic[Integers, Table]):
     """For an encoder: which text of a pair each token is from."""
     adapter_slots: list[Integers] = _input("int32", "token", padding=-1, pools="adapters")
     """-1 for the model with no adapter."""
+    guide_slots: list[Integers] = _input("int64", "token", pools="guides")
+    """For a draft head: where its own state is kept for the next guess, or 0."""
 
     def declared_values(self) -> Iterator[tuple[Input, Any]]:
         """Every input with its value, in the order in which `make_inputs` asks for them."""
@@ -105,6 +107,8 @@ class Step(StepInputs[Tensor, Tensor]):
     image_rows: Tensor | None = None
     image_features: Tensor | None = None
     """If the step has image tokens: their int64 rows, and what the vision tower gave for each."""
+    guide: Tensor | None = None
+    """For a draft head: the hidden state that each row follows on from."""
     picture: Picture | None = None
     """For a vision tower, which reads none of the other inputs. Its arrays are on the host."""
     _results: dict[Hashable, Any] = field(default_factory=dict)

@@ -44,6 +44,8 @@ class Settings:
     whole_experts: bool | None = None
     """Ranks hold whole experts rather than slices. None leaves it to each layer's sizes."""
     adapters: AdapterRoom | None = None
+    keeps_all_pages: bool = False
+    """Even behind a window. A draft's pages are those of its target's layers with none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +74,13 @@ class LoadedLinear(NamedTuple):
     kernel: Any
     weight: PackedWeight
     bias: Tensor | None
+
+
+class Target(NamedTuple):
+    """The ends of the model that a draft head guesses for."""
+
+    embedding: Callable[[Step], Tensor]
+    head: Callable[[Tensor, Step], Tensor]
 
 
 class TiedHead(NamedTuple):
@@ -139,6 +148,9 @@ class Supplier(ABC):
 
     @abstractmethod
     def stack(self, name: str) -> Callable[[Step], Tensor]: ...
+
+    @abstractmethod
+    def target(self) -> Target: ...
 
     # Only the planner has a use for these two.
 

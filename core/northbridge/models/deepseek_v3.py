@@ -16,6 +16,7 @@ from northbridge.modeling import (
     SharedIndexer,
     WithSharedExpert,
 )
+from northbridge.models.mtp import TrailingMtp
 
 # transformers gives the latents' norms this, whatever rms_norm_eps is.
 _LATENT_NORM_EPS = 1e-6
@@ -100,6 +101,9 @@ class DeepseekV3(Family):
 
     def indexer(self, b: Builder, index: int) -> Indexer | SharedIndexer | None:
         return None
+
+    def mtp_head(self) -> Family:
+        return TrailingMtp(self)
 
     def mlp(self, b: Builder, index: int) -> Block:
         if self.is_dense(index):

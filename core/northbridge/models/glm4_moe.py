@@ -2,6 +2,7 @@
 
 from northbridge.modeling import Attention, Block, Builder, Family
 from northbridge.models.deepseek_v3 import sigmoid_moe
+from northbridge.models.mtp import TrailingMtp
 
 
 class Glm4Moe(Family):
@@ -26,7 +27,7 @@ class Glm4Moe(Family):
         "norm_topk_prob": True,
         "routed_scaling_factor": 1.0,
     }
-    # Its drafting layer is not read.
+    # Only the first MTP layer is ever used.
     ignored = ("num_nextn_predict_layers", "num_mtp_layers")
 
     def attention(self, b: Builder, index: int) -> Block:
@@ -45,6 +46,9 @@ class Glm4Moe(Family):
             bias=config.flag("attention_bias"),
             output_bias=False,
         )
+
+    def mtp_head(self) -> Family:
+        return TrailingMtp(self)
 
     def mlp(self, b: Builder, index: int) -> Block:
         if index < self.config["first_k_dense_replace"]:

@@ -14,6 +14,7 @@ from northbridge.modeling import (
     GatedDeltaNet,
     Layer,
 )
+from northbridge.models.mtp import QwenMtp
 from northbridge.models.qwen2_moe import has_experts, moe_with_shared_expert
 from northbridge.models.vision.qwen import decoder_rope
 
@@ -41,7 +42,7 @@ class QwenHybrid(Family):
         "linear_num_value_heads": 32,
         "output_gate_type": "swish",
     }
-    # The state is always float32, attention always has its gate, and drafting heads are not read.
+    # The state is always float32, attention always has its gate, and one MTP layer is used.
     ignored: tuple[str, ...] = (
         "attn_output_gate",
         "language_model_only",
@@ -77,6 +78,9 @@ class QwenHybrid(Family):
             gated=True,
             bias=self.config.flag("attention_bias"),
         )
+
+    def mtp_head(self) -> Family:
+        return QwenMtp(type(self)(self.config.changed(num_hidden_layers=1, layer_types=[FULL])))
 
     def _is_linear(self, index: int) -> bool:
         if not self.config["layer_types"]:

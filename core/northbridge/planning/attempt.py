@@ -17,6 +17,7 @@ from northbridge.checkpoint.scheme import Scheme
 from northbridge.checkpoint.source import ModelSource
 from northbridge.config import EngineConfig
 from northbridge.errors import NorthbridgeError
+from northbridge.modeling import DraftHead
 from northbridge.modeling.adapters import AdapterRoom
 from northbridge.modeling.family import TOWER, stacks_of
 from northbridge.modeling.parts import KernelChoice
@@ -28,7 +29,7 @@ from northbridge.planning.devices import DeviceChoice
 from northbridge.planning.flags import choose_dtype, choose_limits, flag_problems
 from northbridge.planning.kernels import Chooser, Excluded
 from northbridge.planning.outline import Outline
-from northbridge.planning.plan import ImagePlan, PagePool, Plan, RankPlan
+from northbridge.planning.plan import ImagePlan, PagePool, Plan, RankPlan, SpeculationPlan
 from northbridge.planning.problems import Problem, Unplannable, one_line, size
 from northbridge.planning.spans import (
     check_step_holds,
@@ -36,6 +37,7 @@ from northbridge.planning.spans import (
     takes_whole_prompts,
     tokens_together,
 )
+from northbridge.planning.speculation import check_can_speculate, draft_config, with_draft
 from northbridge.planning.stacks import Stage, SurveyedStack
 from northbridge.registry import Registry
 
@@ -61,6 +63,9 @@ class Attempts:
     machines: Sequence[str] | None = None
     excluded: Excluded = field(default_factory=dict)
     replica: int = 0
+    speculation: SpeculationPlan | None = None
+    draft: "Attempts | None" = None
+    is_draft: bool = False
 
     def __post_init__(self) -> None:
         self._stored_models: dict[tuple[str | None, str | None], _StoredModel] = {}
@@ -75,7 +80,33 @@ class Attempts:
             problems.append(Problem(one_line(error), {cause: None}))
         if problems:
             raise Unplannable(*problems)
-        return memory.fit(self._with_best_pages(config, model))
+        plan = self._with_best_pages(config, model)
+        if plan.speculation:
+            check_can_speculate(plan)
+        if plan.speculation and self.draft:
+            # The cards are set on the target's attempts alone, and may have changed.
+            self.draft.devices, self.draft.excluded = self.devices, self.excluded
+            self.draft.machines, self.draft.replica = self.machines, self.replica
+            plan = with_draft(plan, self.draft._plan_beside(plan))
+        return memory.fit(plan)
+
+    def _plan_beside(self, target: Plan) -> Plan:
+        """A draft's plan, which has no pages of its own."""
+        assert target.speculation is not None
+        config = draft_config(target, self.outline.max_positions)
+        try:
+            if problems := list(flag_problems(config, self.outline, None)):
+                raise Unplannable(*problems)
+            plan = self._without_memory(config, self._stored_model(config), target.page_size)
+        except NorthbridgeError as error:
+            raise Unplannable(Problem(f"For the draft: {one_line(error)}")) from None
+        except Unplannable as error:
+            problems = [
+                replace(each, text=f"For the draft: {each.text}") for each in error.problems
+            ]
+            raise Unplannable(*problems) from None
+        is_head = isinstance(self.outline.family, DraftHead)
+        return replace(plan, head_method=target.speculation.method if is_head else None)
 
     def _stored_model(self, config: EngineConfig) -> _StoredModel:
         key = config.quantization, config.load_in_low_bit
@@ -122,7 +153,10 @@ class Attempts:
         notices += model.scheme.notices
         length = config.max_model_len or outline.usual_context
         together = tokens_together(outline, length)
-        bounds = Bounds(length, choose_limits(config, cards, length, notices, together))
+        limits = choose_limits(config, cards, length, notices, together)
+        if self.speculation:
+            limits = replace(limits, guesses=self.speculation.spare_rows)
+        bounds = Bounds(length, limits)
         excluded = self.excluded
         if buckets := devices.device.buckets:
             bounds = within_buckets(bounds, buckets, page_size, config, notices)
@@ -141,6 +175,7 @@ class Attempts:
             max_context=bounds.padded_context,
             whole_experts=config.enable_expert_parallel,
             adapters=_adapter_room(config),
+            keeps_all_pages=self.is_draft,
         )
         chooser = Chooser(config, self.registry, cards[0].device, excluded, bounds.padded)
         try:
@@ -187,18 +222,27 @@ class Attempts:
             max_num_batched_tokens=limits.tokens,
             long_prompt_threshold=outline.long_prompt_threshold,
             page_size=settings.page_size,
-            pools=tuple(PagePool(window, 0) for window in _pool_windows(outline, length)),
+            pools=tuple(PagePool(window, 0) for window in self._pool_windows(length)),
             ranks=tuple(ranks),
             communicator=communicator.name if communicator else None,
             communicators_passed_over=passed_over,
             capture=capture,
             buckets=bounds.buckets,
             images=images,
+            speculation=self.speculation if config.speculative_config else None,
             pooling=outline.family.pooling,
             is_encoder=outline.family.is_encoder,
             whole_prompts=takes_whole_prompts(outline),
             remarks=tuple(dict.fromkeys(notices)),
         )
+
+    def _pool_windows(self, length: int) -> tuple[int | None, ...]:
+        """A window that no sequence can outgrow is no window. There is at least one pool."""
+        windows = frozenset() if self.is_draft else self.outline.windows
+        short = sorted(window for window in windows if window and window < length)
+        if self.draft or not short or len(short) < len(windows):
+            return None, *short
+        return tuple(short)
 
     def _device_samplers(self) -> Excluded:
         kernels = self.registry.kernels(self.devices.hardware[0].device, SamplingKernel.interface)
@@ -216,7 +260,7 @@ class Attempts:
     ) -> Iterator[RankPlan]:
         across, family = config.tensor_parallel_size, self.outline.family
         vocab_size = family.vocabulary.size
-        windows = _pool_windows(self.outline, settings.context)
+        windows = self._pool_windows(settings.context)
         for stage, layers in enumerate(model.stacks[-1].stages(config.pipeline_parallel_size)):
             group = cards[stage * across : (stage + 1) * across]
             blueprints = _stage_blueprints(
@@ -269,15 +313,6 @@ def _adapter_room(config: EngineConfig) -> AdapterRoom | None:
     return AdapterRoom(config.max_loras, config.max_lora_rank) if config.enable_lora else None
 
 
-def _pool_windows(outline: Outline, length: int) -> tuple[int | None, ...]:
-    """A window that no sequence can outgrow is no window. Every model has at least one pool."""
-    windows: list[int | None] = []
-    short = sorted(window for window in outline.windows if window and window < length)
-    if not short or len(short) < len(outline.windows):
-        windows.append(None)
-    return *windows, *short
-
-
 def _stage_blueprints(
     model: _StoredModel,
     stage: Stage,
@@ -304,7 +339,7 @@ def _sampling_kernels(
     choices = []
     for draws in (False, True):
         spec = SamplingSpec(dtype=settings.dtype, vocab_size=vocab_size, draws=draws)
-        rows = chooser.limits.sequences
+        rows = chooser.limits.sampled_rows
         choices.append(chooser.choose(SamplingKernel.interface, spec, card, rows))
     return tuple(choices)
 

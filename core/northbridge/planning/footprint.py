@@ -92,7 +92,7 @@ def feature_bytes(images: ImagePlan, limits: StepLimits, dtype: DType) -> int:
 
 def _sampling_bytes(kernels: Sequence[KernelChoice], limits: StepLimits, vocab_size: int) -> int:
     """Beside the logits, the sampler masks a copy, draws from that, and then scores the tokens."""
-    sampled = limits.sequences * vocab_size
+    sampled = limits.sampled_rows * vocab_size
     masking = sampled * _MASKING_BYTES
     drawing = max(choice.workspace_bytes for choice in kernels)
     choosing = sampled * _FLOAT32_BYTES + max(masking, drawing)

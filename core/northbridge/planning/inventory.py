@@ -22,22 +22,22 @@ _NEVER_READ = re.compile(r".*(\.inv_freq|\.attn\.(masked_)?bias|_scale(_inv|_2)?
 
 def take_inventory(plan: Plan) -> tuple[list[Problem], list[str]]:
     """Gives problems with missing or misshapen tensors, and a notice of those left unread."""
-    if plan.scheme.headers is None:
-        return [], []
     errors: dict[str, NorthbridgeError] = {}
     read: set[str] = set()
-    for name, wanted in _wanted(plan):
-        try:
-            read.update(_check(plan.scheme, name, wanted))
-        except NorthbridgeError as error:
-            errors[error.cause] = error
+    for each in plan.with_draft:
+        for name, wanted in _wanted(each) if each.scheme.headers is not None else ():
+            try:
+                read.update(_check(each.scheme, name, wanted))
+            except NorthbridgeError as error:
+                cause = error.cause if each is plan else f"For the draft: {error.cause}"
+                errors[cause] = NorthbridgeError(cause, error.remedy)
     if errors:
         return _problems(list(errors.values())), []
     stacks = plan.ranks[0].blueprint.stacks
     in_layers = tuple(stack.layer_prefix.partition("{}")[0] for stack in stacks)
     unread = [
         name
-        for name in plan.scheme.headers
+        for name in plan.scheme.headers or ()
         if name.startswith(in_layers) and name not in read and not _NEVER_READ.fullmatch(name)
     ]
     if not unread:

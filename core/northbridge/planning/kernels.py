@@ -30,10 +30,16 @@ Excluded = Mapping[tuple[str, str], str]
 class StepLimits:
     sequences: int
     tokens: int
+    guesses: int = 0
+    """Rows that are sampled besides one for each sequence."""
+
+    @property
+    def sampled_rows(self) -> int:
+        return self.sequences + self.guesses
 
     @property
     def logit_rows(self) -> int:
-        return max(self.sequences, SCORED_ROWS)
+        return max(self.sampled_rows, SCORED_ROWS)
 
 
 class Chooser:

@@ -3,7 +3,7 @@
 import contextlib
 import traceback
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from northbridge.checkpoint.pooling import read_pooling
@@ -17,6 +17,7 @@ from northbridge.modeling.family import stacks_of
 from northbridge.modeling.fields import find_family, make_family, review
 from northbridge.modeling.parts import PagedPart, Part
 from northbridge.modeling.shares import HeadShares
+from northbridge.planning.speculation import make_head
 from northbridge.planning.stacks import SurveyedStack
 from northbridge.registry import Registry
 
@@ -25,7 +26,7 @@ from northbridge.registry import Registry
 class Outline:
     model_config: Mapping[str, Any]
     """config.json, with any overrides."""
-    image_processor: Mapping[str, Any] | None
+    image_processor: Mapping[str, Any] | None = None
     family: Family
     max_positions: int
     fewest_heads: int | None
@@ -33,7 +34,7 @@ class Outline:
     windows: frozenset[int | None]
     long_prompt_threshold: int | None
     stored_dtype: str | None
-    unknown_fields: tuple[str, ...]
+    unknown_fields: tuple[str, ...] = ()
 
     @property
     def usual_context(self) -> int:
@@ -68,20 +69,39 @@ def read_outline(
         parts = _all_parts(family, config, registry)
     if problems:
         raise Refusal(problems)
+    outline = _outline(raw, family, parts, stated_positions)
+    return replace(outline, image_processor=image_processor, unknown_fields=tuple(unknown_fields))
 
+
+def read_head_outline(
+    method: str, raw: Mapping[str, Any], target: Outline, config: EngineConfig, registry: Registry
+) -> Outline:
+    """The same for a draft head, which runs for as long as its target does."""
+    problems: list[str] = []
+    with _noting_config_errors(method, problems):
+        head = make_head(method, raw, target.family)
+        if raw is not target.model_config:
+            problems += review(raw, head)[0]
+        parts = _all_parts(head, config, registry)
+    if problems:
+        raise Refusal(problems)
+    return _outline(raw, head, parts, target.max_positions)
+
+
+def _outline(
+    raw: Mapping[str, Any], family: Family, parts: list[Part], stated_positions: int
+) -> Outline:
     ropes = [part for part in parts if isinstance(part, Rope)]
     reach = min((rope.reach for rope in ropes), default=0)
     heads = [part.query.total for part in parts if isinstance(part, HeadShares)]
     return Outline(
         model_config=raw,
-        image_processor=image_processor,
         family=family,
         max_positions=max(stated_positions, min(reach, LARGEST_SIZE)),
         fewest_heads=min(heads, default=None),
         windows=frozenset(part.window for part in parts if isinstance(part, PagedPart)),
         long_prompt_threshold=next((rope.long_after for rope in ropes if rope.long_after), None),
         stored_dtype=family.config["dtype"] or family.config["torch_dtype"] or raw.get("dtype"),
-        unknown_fields=tuple(unknown_fields),
     )
 
 

@@ -60,6 +60,20 @@ class ImagePlan:
     multi_axis: bool
 
 
+@dataclass(frozen=True)
+class SpeculationPlan:
+    method: str
+    most_tokens: int
+    """The most that are guessed for one sequence in a step."""
+    adaptive: bool
+    settings: Mapping[str, Any] = field(compare=False)
+
+    @property
+    def spare_rows(self) -> int:
+        """A step may sample this many rows more than it may have sequences."""
+        return max(2 * self.most_tokens, SCORED_ROWS)
+
+
 @dataclass(frozen=True, kw_only=True)
 class RankPlan:
     rank: int
@@ -130,6 +144,11 @@ class Plan:
     is_encoder: bool = False
     whole_prompts: bool = False
     """A prompt is computed in one step and from its start, as an encoder or a mean needs."""
+    speculation: SpeculationPlan | None = None
+    draft: "Plan | None" = None
+    """Of a model or head that guesses on the same ranks. Its bytes are in this plan's too."""
+    head_method: str | None = None
+    """Set in the plan of a draft head."""
     remarks: tuple[str, ...]
     shrinkage: Shrinkage | None = None
 
@@ -149,7 +168,16 @@ class Plan:
             "both_ways": 1 if images and images.both_ways else 0,
             "token_types": 1 if self.is_encoder else 0,
             "adapters": 1 if self.config.enable_lora else 0,
+            "guides": 1 if self.head_method else 0,
         }
+
+    @property
+    def max_sampled_rows(self) -> int:
+        return self.max_num_seqs + (self.speculation.spare_rows if self.speculation else 0)
+
+    @property
+    def with_draft(self) -> list["Plan"]:
+        return [self, self.draft] if self.draft else [self]
 
     @property
     def caches_prefixes(self) -> bool:
@@ -162,7 +190,8 @@ class Plan:
 
     def specs(self) -> list[tuple[str, Spec, str]]:
         """Every distinct interface, spec and kernel name."""
-        choices = [choice for rank in self.ranks for choice in rank.kernel_choices()]
+        ranks = [rank for plan in self.with_draft for rank in plan.ranks]
+        choices = [choice for rank in ranks for choice in rank.kernel_choices()]
         return list(dict.fromkeys((c.interface, c.spec, c.kernel) for c in choices))
 
     def concurrency(self, length: int) -> int:
@@ -175,11 +204,15 @@ class Plan:
         return min(limits)
 
     def to_json(self) -> str:
-        described = _plain(self, without=("model_config", "scheme", "source", "remarks"))
+        # A plugin's spec may hold anything.
+        return json.dumps(self._described(), indent=2, default=str)
+
+    def _described(self) -> dict[str, Any]:
+        described = _plain(self, without=("model_config", "scheme", "source", "remarks", "draft"))
         described["notices"] = list(self.notices)
         described["source"] = {"name": self.source.name, "commit": self.source.commit}
-        # A plugin's spec may hold anything.
-        return json.dumps(described, indent=2, default=str)
+        described["draft"] = self.draft._described() if self.draft else None
+        return described
 
 
 def _plain(value: Any, without: tuple[str, ...] = ()) -> Any:

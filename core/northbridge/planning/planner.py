@@ -20,9 +20,10 @@ from northbridge.planning.images import NoTower, plan_with_tower, text_only, wan
 from northbridge.planning.inventory import take_inventory
 from northbridge.planning.kernels import Excluded
 from northbridge.planning.offers import diagnose
-from northbridge.planning.outline import Outline, read_outline
+from northbridge.planning.outline import Outline, read_head_outline, read_outline
 from northbridge.planning.plan import Plan
 from northbridge.planning.problems import Problem, Unplannable, one_line
+from northbridge.planning.speculation import DraftFiles, choose_method
 from northbridge.registry import Registry
 
 _MOST_PROBLEMS = 10
@@ -102,9 +103,35 @@ def _attempts(
             Scheme(raw, config, registry.formats, None)
         problems += _texts(list(flag_problems(config, outline, devices)))
         raise _refusal(problems)
-    return Attempts(
+    attempts = Attempts(
         registry=registry, source=source, headers=headers, outline=outline, devices=devices
     )
+    if config.speculation:
+        with _noting_errors(problems):
+            _add_speculation(attempts, config)
+    return attempts
+
+
+def _add_speculation(attempts: Attempts, config: EngineConfig) -> None:
+    registry, target = attempts.registry, attempts.outline
+    own = DraftFiles(attempts.source, target.model_config)
+    speculation, files = choose_method(config, registry, own)
+    if files:
+        try:
+            if speculation.method == "draft_model":
+                generating = replace(config, runner="generate")
+                outline = read_outline(files.source, files.raw, generating, registry)
+            else:
+                outline = read_head_outline(speculation.method, files.raw, target, config, registry)
+        except Refusal as refusal:
+            raise Refusal([f"For the draft: {text}" for text in refusal.problems]) from None
+        headers = attempts.headers
+        if files is not own and config.load_format != "dummy":
+            headers = files.source.headers()
+        attempts.draft = replace(
+            attempts, source=files.source, headers=headers, outline=outline, is_draft=True
+        )
+    attempts.speculation = speculation
 
 
 @contextlib.contextmanager
@@ -174,6 +201,8 @@ def _model_notices(outline: Outline, plan: Plan) -> list[str]:
         given = [flag(name) for name in _IMAGE_SETTINGS if getattr(plan.config, name)]
         if given:
             notices.append(f"The model has no vision tower, so {', '.join(given)} has no effect.")
+    if (asked := plan.config.speculation) and asked.ignored:
+        notices.append(f"In --speculative-config, {', '.join(asked.ignored)} has no effect here.")
     if plan.long_prompt_threshold and plan.max_model_len > plan.long_prompt_threshold:
         notices.append(
             f"Sequences of over {plan.long_prompt_threshold:,} tokens use the long-context rotary. "

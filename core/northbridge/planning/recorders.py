@@ -37,7 +37,7 @@ from northbridge.modeling.parts import (
 from northbridge.modeling.shares import ExpertShares, Share, split
 from northbridge.modeling.state import PagedState, RecurrentState, State
 from northbridge.modeling.step import Step
-from northbridge.modeling.supplier import LoadedLinear, Settings, ShareUse, Supplier
+from northbridge.modeling.supplier import LoadedLinear, Settings, ShareUse, Supplier, Target
 from northbridge.planning.kernels import Chooser
 from northbridge.registry import Registry
 
@@ -98,6 +98,9 @@ class Recorder(Supplier):
 
     def stack(self, name: str) -> Callable[[Step], Tensor]:
         return _NO_VALUES
+
+    def target(self) -> Target:
+        return Target(_NO_VALUES, _NO_VALUES)
 
     @abstractmethod
     def _cut(self, total: int) -> tuple[list[range], int]:

@@ -42,7 +42,10 @@ def fit_slots(plan: Plan, free: Sequence[int] | None) -> Plan:
     useful = sequences
     if plan.caches_prefixes:
         useful = sequences * _SLOTS_PER_SEQUENCE + _SLOTS_FOR_SHARED_TEXT
-    slots = 1 + max(sequences, min(affordable, useful))
+    least = sequences
+    if plan.speculation:  # A sequence's state is copied while its guesses are verified.
+        least, useful = sequences + 1, useful + sequences
+    slots = 1 + max(least, min(affordable, useful))
     return replace(_with_slots(plan, slots), max_num_seqs=sequences)
 
 

@@ -99,7 +99,7 @@ def _model_kernels(plan: Plan) -> _KernelRows:
     """Parts of one kind that run alike share a row, and so do the small ops if they all do."""
     large: _KernelRows = {}
     small: _KernelRows = {}
-    for rank in plan.ranks:
+    for rank in [rank for each in plan.with_draft for rank in each.ranks]:
         for choice in rank.kernel_choices():
             if choice.reference_suffices and choice.kernel == "reference":
                 continue
@@ -152,6 +152,11 @@ def _capacity_rows(plan: Plan) -> Iterator[Sequence[str]]:
     if plan.config.enable_lora:
         config = plan.config
         yield "adapters", f"{config.max_loras} at a time, of rank {config.max_lora_rank} or less"
+    if speculation := plan.speculation:
+        text = f"up to {speculation.most_tokens} tokens a step, by {speculation.method}"
+        if plan.draft:
+            text += f", with {size(plan.draft.ranks[0].weight_bytes)} of weights a rank"
+        yield "guesses", text
     captured = "; decodes are captured" if plan.capture else ""
     limits = f"{plan.max_num_seqs} sequences and {plan.max_num_batched_tokens:,} tokens"
     yield "step", f"up to {limits}{captured}"

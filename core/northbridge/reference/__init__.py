@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from northbridge.backend import Communicator, Device, HostDevice, Kernel, hookimpl
+from northbridge.backend import Communicator, Device, Drafter, HostDevice, Kernel, hookimpl
 from northbridge.reference.adapters import ReferenceAdapter
 from northbridge.reference.attention import ReferenceAttention
 from northbridge.reference.communicator import HostGloo
 from northbridge.reference.encoder import ReferenceEncoderAttention
 from northbridge.reference.latent import ReferenceIndexer, ReferenceLatentAttention
 from northbridge.reference.linear import ReferenceLinear, ReferenceMoE
+from northbridge.reference.ngram import NgramDrafter
 from northbridge.reference.ops import ReferenceGatedActivation, ReferenceNorm, ReferenceRotary
 from northbridge.reference.recurrent import (
     ReferenceConvolution,
@@ -54,3 +55,8 @@ def register_kernels() -> list[type[Kernel[Any]]]:
 @hookimpl
 def register_communicators() -> list[type[Communicator]]:
     return [HostGloo]
+
+
+@hookimpl
+def register_drafters() -> list[type[Drafter]]:
+    return [NgramDrafter]

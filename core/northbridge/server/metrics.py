@@ -37,6 +37,9 @@ _COUNTERS = {
     "prefix_cache_queries": ("prefix_cache_queries", "Tokens looked up."),
     "prefix_cache_hits": ("prefix_cache_hits", "Tokens found in the cache."),
     "num_preemptions": ("preemptions", "Sequences that gave up their pages."),
+    "spec_decode_num_drafts": ("drafts", "Times that a sequence had guesses verified."),
+    "spec_decode_num_draft_tokens": ("draft_tokens", "Tokens guessed."),
+    "spec_decode_num_accepted_tokens": ("accepted_tokens", "Guesses that were right."),
     "worker_restarts": ("restarts", "Times that the workers were replaced."),
 }
 _OTHER_VLLM_NAMES = {

@@ -3,7 +3,7 @@
 import ctypes
 import gc
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -80,7 +80,10 @@ class Rank:
         """Runs a layer of each kind on random weights, and notes the most that steps take."""
         pages = [synthetic.pages_for_any_step(plan)] * len(plan.pools)
         runner = self._build(plan, self._watch)
-        runner.model.allocate_state(pages, plan.max_num_seqs + 1)
+        runner.allocate_state(pages, plan.max_num_seqs + 1)
+        self._peak = max(self._rehearse(*each) for each in _parts(plan, runner, pages))
+
+    def _rehearse(self, plan: Plan, runner: Runner, pages: list[int]) -> int:
         for batch in synthetic.prefill_then_decode(plan, pages):
             runner.step(batch)
         if plan.images:
@@ -88,16 +91,17 @@ class Rank:
         if self._device.compiles and not plan.buckets:
             self._compile(plan, runner, pages)
         if plan.ranks[self._seat.rank].hardware.emulated:
-            return  # It would take minutes, and say nothing about the card.
+            return 0  # It would take minutes, and say nothing about the card.
         peak = self._peak_of(lambda: runner.step(synthetic.largest_step(plan, pages)))
         if plan.images:
             peak = max(peak, self._picture_peak(plan, runner, pages))
-        self._peak = peak + self._capture_bytes(plan, runner, pages)
+        return peak + self._capture_bytes(plan, runner, pages)
 
     def check_numbers(self, plan: Plan) -> None:
         self.release()
-        own = plan.ranks[self._seat.rank]
-        check_numbers(plan, own, self._registry, self._device, self._torch_device, self._watch)
+        for each in plan.with_draft:
+            own = each.ranks[self._seat.rank]
+            check_numbers(each, own, self._registry, self._device, self._torch_device, self._watch)
 
     def release(self) -> None:
         gc.collect()
@@ -112,11 +116,15 @@ class Rank:
         with self._watch.heartbeat():
             self._runner = self._build(plan, None)
             pages = [pool.pages for pool in plan.pools]
-            self._runner.model.allocate_state(pages, plan.state_slots)
+            self._runner.allocate_state(pages, plan.state_slots)
             self.release()
-        for notice in self._runner.model.notices:
-            logger.warning("%s", notice)
-        return self._runner.model.held_bytes()
+        weights = cache = 0
+        for runner in self._runner.with_draft:
+            for notice in runner.model.notices:
+                logger.warning("%s", notice)
+            held = runner.model.held_bytes()
+            weights, cache = weights + held.weights, cache + held.cache
+        return HeldBytes(weights, cache)
 
     def checksums(self) -> dict[str, int]:
         return self._runner.model.checksums
@@ -127,8 +135,9 @@ class Rank:
             self._runner.warm_up(self._watch.progress)
         elif self._device.compiles:
             pages = [pool.pages for pool in plan.pools]
-            self._compile(plan, self._runner, pages)
-            self._capture(plan, self._runner, pages)
+            for each in _parts(plan, self._runner, pages):
+                self._compile(*each)
+                self._capture(*each)
         self._device.synchronize()
         self._device.warmed_up()
         gc.freeze()  # A full collection of start-up's objects would stall some step.
@@ -206,3 +215,11 @@ class Rank:
         work()
         self._device.synchronize()
         return max(0, self._device.memory().peak - before)
+
+
+def _parts(
+    plan: Plan, runner: Runner, pages: list[int]
+) -> Iterator[tuple[Plan, Runner, list[int]]]:
+    """The model and then any draft, which has only the first pool."""
+    for own_plan, own_runner in zip(plan.with_draft, runner.with_draft, strict=True):
+        yield own_plan, own_runner, pages[: len(own_plan.pools)]

@@ -45,8 +45,9 @@ def start_replicas(
         first.make_plan(survey)
         _together(bringups[1:], lambda bringup: bringup.make_plan(survey, first.plan.source))
         _show_plans(bringups)
-        if needs_weights:
-            first.plan.source.check_download()
+        sources = [plan.source for plan in first.plan.with_draft] if needs_weights else []
+        for source in sources:
+            source.check_download()
 
         on_phase("rehearsing")
         for bringup in bringups:
@@ -57,7 +58,8 @@ def start_replicas(
 
         if needs_weights:
             on_phase("downloading")
-            first.plan.source.download()
+        for source in sources:
+            source.download()
         on_phase("loading")
         _together(bringups, Bringup.load)
     except BaseException as error:

@@ -48,6 +48,7 @@ def synthetic_batch(plan: Plan, pages: Sequence[int], new: Sequence[int], cached
         ahead=[zeros] * pools["both_ways"],
         token_types=[zeros] * pools["token_types"],
         adapter_slots=[zeros] * pools["adapters"],
+        guide_slots=[zeros] * pools["guides"],
         prompt_lengths=lengths[owners].tolist(),
         sample_rows=(starts[1:] - 1).tolist(),
         sampling=SamplingBatch.greedy(len(counts)),
@@ -102,7 +103,7 @@ def warm_up_steps(plan: Plan, pages: Sequence[int]) -> Iterator[Batch]:
 
 def logits_rows(plan: Plan) -> list[int]:
     """Prompt scoring asks for logits of more rows than there are sequences."""
-    return powers_of_two(max(most_rows(plan), min(most_tokens(plan), SCORED_ROWS)))
+    return powers_of_two(min(most_tokens(plan), max(plan.max_sampled_rows, SCORED_ROWS)))
 
 
 def _spread(plan: Plan, tokens: int, sequences: int) -> list[int]:

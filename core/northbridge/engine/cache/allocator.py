@@ -15,6 +15,8 @@ class Allocator:
         """Those that nobody holds but that are still findable, least recently used first."""
         self._ids: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
+        self.marked: set[int] = set()
+        """A mark lasts until its id is next allocated."""
 
     @property
     def available(self) -> int:
@@ -31,6 +33,7 @@ class Allocator:
             id, _ = self._idle.popitem(last=False)
             del self._ids[self._hashes.pop(id)]
         self._holders[id] = 1
+        self.marked.discard(id)
         return id
 
     def hold(self, id: int) -> None:

@@ -84,6 +84,7 @@ class Cache:
         if self.adapters and sequence.request.adapter:
             self.adapters.hold(sequence.request.adapter)
         sequence.published = prefix
+        sequence.repeating, sequence.drafted = False, 0
         sequence.computed = sequence.room = prefix * self.page_size
         self._coming.update(page_hashes[prefix:])
         return True
@@ -97,11 +98,34 @@ class Cache:
         for manager in self._managers:
             manager.extend(sequence, end)
         if sequence.length - sequence.computed == 1:
-            sequence.room = round_up(end, self.page_size)
+            sequence.room, sequence.repeating = round_up(end, self.page_size), False
         else:
             # After a chunk of a prompt, come back at the next step to publish its pages.
             sequence.room = sequence.computed
         return end - sequence.computed
+
+    def extend_for_guesses(self, sequence: Sequence, guesses: int) -> int:
+        """Finds pages for up to so many after its last token, and returns for how many."""
+        end = sequence.length + guesses
+        for pool in self.paged:
+            end = pool.can_extend(sequence, end)
+        for pool in self.paged:
+            pool.extend(sequence, end)
+        return end - sequence.length
+
+    def keep_state(self, sequence: Sequence) -> bool:
+        """Whether `drop_wrong_guesses` will be able to undo the next step."""
+        return self.recurrent is None or self.recurrent.keep(sequence)
+
+    def drop_wrong_guesses(self, sequence: Sequence) -> None:
+        """Once the right ones are among its tokens. It keeps their pages, for the next tokens."""
+        position = sequence.known - 1
+        if self.recurrent:
+            if position < sequence.computed:
+                position = self.recurrent.restore(sequence)
+            self.recurrent.drop_kept(sequence)
+        sequence.computed = sequence.room = position
+        sequence.repeating = sequence.uncomputed > 1
 
     def publish(self, sequence: Sequence) -> None:
         """Offers the pages that it has filled to others, and gives back those it has passed."""

@@ -1,6 +1,7 @@
 """Paged state: which pages of one pool each running sequence holds."""
 
 from array import array
+from itertools import takewhile
 
 import numpy as np
 
@@ -83,6 +84,18 @@ class PagedManager(StateManager):
 
     def release(self, sequence: Sequence) -> None:
         self._drop_before(sequence.row, self._end[sequence.row])
+
+    def mark(self, row: int, pages: int) -> None:
+        """Notes that a draft has filled its layers of the row's first pages, for others to skip."""
+        marked, table = self.allocator.marked, self._table[row]
+        for column in reversed(range(pages)):
+            if table[column] in marked:
+                break
+            marked.add(table[column])
+
+    def marked(self, row: int) -> int:
+        pages = self._table[row][: self._end[row]]
+        return len(list(takewhile(self.allocator.marked.__contains__, pages)))
 
     def table_of(self, rows: list[int], width: int) -> bytes:
         table = self._table

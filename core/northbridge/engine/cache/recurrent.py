@@ -27,6 +27,8 @@ class RecurrentManager(StateManager):
         self._answer_snapshots: dict[Sequence, bytes] = {}
         """The hash of each running sequence's latest snapshot past its prompt."""
         self._forks: dict[Sequence, int] = {}
+        self._kept: dict[Sequence, tuple[int, int]] = {}
+        """While guesses are verified: a slot with the state from before, and its position."""
         self._copies: list[StateCopy] = []
 
     def find_prefix(self, page_hashes: list[bytes], most: int) -> int:
@@ -51,7 +53,7 @@ class RecurrentManager(StateManager):
 
     def can_extend(self, sequence: Sequence, end: int) -> int:
         """A chunk stops at its last page's end, short of the last token, for a snapshot there."""
-        if not self._keeps_snapshots:
+        if not self._keeps_snapshots or sequence.repeating:
             return end
         if end - sequence.computed > _LEAST_GAIN:
             end = min([end, *self._worthwhile_stops(sequence)])
@@ -90,7 +92,27 @@ class RecurrentManager(StateManager):
         snapshot = self._use_snapshot(self._hash_at(sequence, position)) if position else None
         self._copies.append((snapshot, self._slot_of_row[sequence.row]))
 
+    def keep(self, sequence: Sequence) -> bool:
+        """Copies its state as it is before the next step, if there is a slot for that."""
+        if not self.allocator.available:
+            return False
+        slot = self.allocator.allocate()
+        self._copies.append((self._slot_of_row[sequence.row], slot))
+        self._kept[sequence] = slot, sequence.computed
+        return True
+
+    def restore(self, sequence: Sequence) -> int:
+        """Goes back to the copy, and gives its position."""
+        slot, position = self._kept[sequence]
+        self._copies.append((slot, self._slot_of_row[sequence.row]))
+        return position
+
+    def drop_kept(self, sequence: Sequence) -> None:
+        if sequence in self._kept:
+            self.allocator.release(self._kept.pop(sequence)[0])
+
     def release(self, sequence: Sequence) -> None:
+        self.drop_kept(sequence)
         self.allocator.release(self._slot_of_row[sequence.row])
         self._answer_snapshots.pop(sequence, None)
         self._forks.pop(sequence, None)

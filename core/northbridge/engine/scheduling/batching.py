@@ -45,15 +45,16 @@ def build_batch(work: Work, cache: Cache, vocab: int) -> ScheduledBatch:
     for sequence, count in prefills.items():
         start, end = sequence.computed, sequence.computed + count
         token_ids += sequence.tokens[start:end]
+        token_ids += [after.guess for after in sequence.guesses]
         positions += range(start, end)
         prompt_lengths += [sequence.admitted_length] * count
         for pool, pool_slots in zip(cache.paged, slots, strict=True):
             pool_slots += pool.slots_between(sequence.row, start, end)
         lengths.append(end)
         query_starts.append(len(token_ids))
-        if end == sequence.length:
-            sampled.append(sequence)
-            sample_rows.append(len(token_ids) - 1)
+        if end >= sequence.length:
+            sampled += [sequence, *sequence.guesses]
+            sample_rows += range(len(token_ids) - 1 - len(sequence.guesses), len(token_ids))
 
     sampling = _sampling(sampled, vocab)
     scored: list[tuple[Sequence, range]] = []

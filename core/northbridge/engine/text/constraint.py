@@ -71,10 +71,9 @@ class Constraint:
         return not (self.in_reasoning or self._only_opening or self._lead)
 
     def copy(self) -> "Constraint":
-        """Of one that has had no token yet."""
         duplicate = copy.copy(self)
         duplicate._matcher = self._matcher.deep_copy()
-        duplicate._answer = []
+        duplicate._answer = list(self._answer)
         duplicate._lead = list(self._lead)
         return duplicate
 

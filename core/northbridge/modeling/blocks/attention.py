@@ -85,6 +85,7 @@ class Attention:
         bias: bool = False,
         output_bias: bool | None = None,
         transposed: bool = False,
+        inputs: int | None = None,
     ) -> None:
         """`qkv` is three modules, or one that holds them all. A `Norm` here is for each head.
 
@@ -95,7 +96,7 @@ class Attention:
         With a `chunk` in place of a window, a query sees only its own run of that many tokens.
         With `both_ways` it also sees the rest of its picture, if the tower says `both_ways` too.
         `sinks` names a score for each head, which takes a share of the softmax and gives nothing.
-        `scale` defaults to 1 / sqrt(head size), and `output_bias` to `bias`.
+        `scale` defaults to 1 / sqrt(head size), `output_bias` to `bias` and `inputs` to `hidden`.
         """
         shares = b.split_heads(heads.query, heads.kv)
         q_rows, kv_rows = shares.query.times(heads.size), shares.kv.times(heads.size)
@@ -106,7 +107,11 @@ class Attention:
         self.gate = b.linear(gate, inputs=hidden, outputs=q_rows) if gate else None
         self.lends, self.borrows = lends, borrows_from is not None
         self.project = b.fused_linear(
-            qkv[: len(rows)], inputs=hidden, outputs=rows, bias=bias, transposed=transposed
+            qkv[: len(rows)],
+            inputs=inputs or hidden,
+            outputs=rows,
+            bias=bias,
+            transposed=transposed,
         )
         self.q_norm, self.k_norm, self.v_norm = q_norm, k_norm, v_norm
         own = shares.query.size, shares.kv.size

@@ -1,0 +1,153 @@
+"""Decides when a step speculates, and adds the guesses to its work."""
+
+import logging
+import time
+from collections.abc import Mapping
+from itertools import takewhile
+
+from northbridge import registry
+from northbridge.backend import Drafter
+from northbridge.engine.choice import Choice
+from northbridge.engine.scheduling.batching import ScheduledBatch
+from northbridge.engine.scheduling.scheduler import Scheduler, Work
+from northbridge.engine.sequence import Sequence
+from northbridge.engine.speculation.draft_model import DraftModel
+from northbridge.engine.speculation.guesses import lay_out, verify
+from northbridge.engine.speculation.tuning import Tuner
+from northbridge.engine.stats import Stats
+from northbridge.engine.stream import Delta, TokenScore
+from northbridge.workers.executor import Executor
+
+logger = logging.getLogger(__name__)
+
+_QUICK_GRAMMAR_SECONDS = 0.001
+"""Guesses take a grammar's work onto the engine's thread, so a slower one gets none."""
+_MOST_REPEATED = 16
+"""Tokens that a recurrent state has to take again, before a step with no guesses keeps them."""
+_LONGEST_GAP_SECONDS = 0.005
+
+
+class Speculator:
+    """For the engine's thread. A step with guesses runs alone, with no other in flight."""
+
+    def __init__(self, executor: Executor, scheduler: Scheduler, stats: Stats) -> None:
+        plan = executor.plan
+        assert plan.speculation is not None
+        self._plan, self._scheduler, self._stats = plan, scheduler, stats
+        self._most, self._adaptive = plan.speculation.most_tokens, plan.speculation.adaptive
+        self._tuner = Tuner()
+        self._model = DraftModel(executor) if plan.draft else None
+        self._drafter: Drafter | None = None
+        if self._model is None:
+            drafter = registry.installed().drafters[plan.speculation.method]
+            self._drafter = drafter(plan.speculation.settings)
+        self._verifying = False
+        self._clock = 0.0
+        """When the step that comes back next had the workers to itself."""
+
+    def must_wait(self) -> bool:
+        """Whether the step in flight has guesses, or the next should, which needs its tokens."""
+        running = list(self._scheduler.running)
+        if self._verifying:
+            return True
+        if not running or any(s.length == s.prompt_length for s in running):
+            return False
+        return bool(self._choose(running, len(running), dict.fromkeys(running, self._most))[0])
+
+    def add_guesses(self, work: Work, choices: Mapping[Sequence, Choice]) -> Work:
+        """With nothing in flight. It may run the draft, and so raise WorkerFailure."""
+        gap = min(time.monotonic() - self._clock, _LONGEST_GAP_SECONDS)
+        counts = dict.fromkeys(work.decodes, 1) | work.prefills
+        if all(s.repeating and tokens == s.uncomputed for s, tokens in work.prefills.items()):
+            for sequence, tokens in self._guess(counts, choices).items():
+                guesses = lay_out(choices[sequence], tokens)
+                if guesses and self._scheduler.cache.keep_state(sequence):
+                    sequence.guesses = guesses
+                    counts[sequence] += len(guesses)
+        self._clock = time.monotonic() - gap
+        self._verifying = any(sequence.guesses for sequence in counts)
+        decodes = [sequence for sequence in work.decodes if not sequence.guesses]
+        return Work(decodes, {s: n for s, n in counts.items() if s.guesses or s in work.prefills})
+
+    def note_step(self, scheduled: ScheduledBatch) -> None:
+        now, sequences = time.monotonic(), scheduled.sequences
+        rows, seconds = len(scheduled.batch.token_ids), now - self._clock
+        self._tuner.note_step(len(sequences), rows, seconds, guessed=self._verifying)
+        self._clock, self._verifying = now, False
+
+    def verify(self, choice: Choice, tokens: list[int], scores: list[TokenScore | None]) -> Delta:
+        guessed = len(choice.sequence.guesses)
+        delta = verify(choice, tokens, scores)
+        self._scheduler.cache.drop_wrong_guesses(choice.sequence)
+        accepted, stats = len(delta.token_ids) - 1, self._stats
+        self._tuner.note_guesses(guessed, accepted)
+        stats.drafts += 1
+        stats.draft_tokens += guessed
+        stats.accepted_tokens += accepted
+        stats.generation_tokens += accepted
+        return delta
+
+    def _guess(
+        self, rows: Mapping[Sequence, int], choices: Mapping[Sequence, Choice]
+    ) -> dict[Sequence, list[int]]:
+        cache = self._scheduler.cache
+        room = {sequence: self._room(choices[sequence]) for sequence in rows}
+        wanted, proposals = self._choose(list(rows), sum(rows.values()), room)
+        granted = {s: cache.extend_for_guesses(s, count) for s, count in wanted.items()}
+        counts = {sequence: count for sequence, count in granted.items() if count}
+        if self._model and counts:
+            self._model.catch_up(list(counts), cache.paged[0], least=self._most + 1)
+            started = time.monotonic()
+            proposals = self._model.propose(counts, cache.paged[0])
+            seconds = time.monotonic() - started
+            self._tuner.note_drafting(len(counts), seconds / max(counts.values()))
+        return {
+            sequence: list(takewhile(self._is_token, proposals[sequence][:count]))
+            for sequence, count in counts.items()
+        }
+
+    def _choose(
+        self, sequences: list[Sequence], rows: int, room: Mapping[Sequence, int]
+    ) -> tuple[dict[Sequence, int], dict[Sequence, list[int]]]:
+        """How many to guess for those that get any, and a `Drafter`'s guesses."""
+        plan = self._plan
+        spare = min(plan.max_sampled_rows - len(sequences), plan.max_num_batched_tokens - rows)
+        available, proposals = dict(room), {}
+        count = self._count(rows, list(available.values()), spare)
+        if count and self._model is None:
+            proposals = {
+                sequence: self._propose(sequence, room[sequence]) for sequence in sequences
+            }
+            available = {sequence: len(tokens) for sequence, tokens in proposals.items()}
+            count = self._count(rows, list(available.values()), spare)
+        return {s: min(most, count) for s, most in available.items() if most and count}, proposals
+
+    def _count(self, rows: int, available: list[int], spare: int) -> int:
+        if self._adaptive:
+            return self._tuner.best(rows, available, spare)
+        return max(0, spare) // max(1, sum(map(bool, available)))
+
+    def _room(self, choice: Choice) -> int:
+        sequence, constraint = choice.sequence, choice.constraint
+        if not sequence.generated or sequence.uncomputed > _MOST_REPEATED:
+            return 0
+        if constraint and constraint.recent_seconds > _QUICK_GRAMMAR_SECONDS:
+            return 0
+        room = min(self._most, sequence.max_length - sequence.length - 1)
+        threshold = self._plan.long_prompt_threshold
+        if threshold and sequence.length <= threshold:
+            room = min(room, threshold - sequence.length)  # Past it, all is computed again.
+        return min(room, self._model.room(sequence)) if self._model else room
+
+    def _propose(self, sequence: Sequence, most: int) -> list[int]:
+        if self._drafter is None or not most:
+            return []
+        try:
+            return [int(token) for token in self._drafter.propose(sequence.tokens, most)[:most]]
+        except Exception:
+            logger.exception("The drafter %s failed, and is switched off.", self._drafter.method)
+            self._drafter = None
+            return []
+
+    def _is_token(self, token: int) -> bool:
+        return 0 <= token < self._plan.vocab_size
