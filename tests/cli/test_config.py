@@ -84,7 +84,7 @@ def test_the_plain_constructor_checks_too():
     [
         ({"default_mm_loras": {"image": "x"}}, "LoRA"),
         ({"lora_dtype": "float16"}, "LoRA"),
-        ({"speculative_config": {"method": "ngram"}}, "speculative decoding"),
+        ({"speculative_model": "small"}, "set up by --speculative-config"),
         ({"task": "reward"}, "embeds or scores"),
         ({"enable_prompt_embeds": True}, "prompts are text"),
         ({"enable_eplb": True}, "experts are never moved"),

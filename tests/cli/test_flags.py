@@ -152,7 +152,7 @@ def test_a_conflicting_repeat_is_noticed_without_its_value(caplog):
         ("serve m --lora-modules a=b c=d", "needs --enable-lora"),
         ("serve m -ep --enable-eplb", "experts are never moved"),
         ("serve m -dp 2 --headless", "one server runs all the replicas"),
-        ("plan m --speculative-config.method ngram", "speculative decoding is not supported"),
+        ("plan m --speculative-config.method eagle3", "needs a model for the method eagle3"),
         ("serve m --tool-call-parser hermez", "Did you mean hermes?"),
         ("serve m --port 70000", "--port must be"),
         ("serve m --api-key ''", "--api-key is empty"),

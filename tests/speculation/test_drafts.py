@@ -5,6 +5,7 @@ import os
 import signal
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -180,6 +181,23 @@ def test_what_cannot_speculate_is_refused(tmp_path, speculation, settings, words
     with pytest.raises(Refusal) as refused:
         plan_for(tiny_model("llama", tmp_path), speculative_config=speculation, **settings)
     assert words in str(refused.value)
+
+
+def test_the_manuals_drafter_runs_as_a_plugin_on_two_stages(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/speculation.md").read_text()
+    (tmp_path / "counting.py").write_text(manual.split("```python")[1].split("```")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    folder = tiny_model("llama", tmp_path / "model")
+    speculation = {"method": "counting", "stride": 0} | ALWAYS
+    with (
+        workers.plugin("counting"),
+        workers.start(folder, pipeline_parallel_size=2, speculative_config=speculation) as llm,
+    ):
+        workers.assert_like_transformers(llm, folder)
+        before = llm.engine.stats().accepted_tokens
+        llm.generate([5, 6], workers.greedy(9, allowed_token_ids=[7]), use_tqdm=False)
+        assert llm.engine.stats().accepted_tokens - before == 6
 
 
 def test_a_checkpoint_without_its_mtp_tensors_is_refused(tmp_path):
