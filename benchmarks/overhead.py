@@ -9,8 +9,9 @@ Python and sampling, and whatever of the front's work was not overlapped.
 
 The last two rows are the front's time for a whole request, not for a step.
 
-With --step-ms 10 the kernels sleep as a device would. That shows the overlap, and the cost when
-the processor's caches have gone cold between steps.
+With --step-ms 5 each step takes that long of a stand-in for a device's queue, on which a copy to
+the host waits for the work before it. "busy" is then the share of the time that the queue had work.
+The aims are 0.97 at 1 sequence and 0.93 at 256, over HTTP.
 
 This file is also the plugin that the workers load.
 """
@@ -71,6 +72,17 @@ MODEL = {
 class IdleDevice(HostDevice):
     name = "idle"
     priority = -1
+    queues = True
+    busy_until = 0.0
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        ready_at = IdleDevice.busy_until
+
+        def wait() -> Tensor:
+            time.sleep(max(0, ready_at - time.perf_counter()))
+            return tensor
+
+        return wait
 
 
 class IdleAttention(AttentionKernel):
@@ -85,7 +97,8 @@ class IdleAttention(AttentionKernel):
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, cache: Mapping[str, Tensor], step: Any
     ) -> Tensor:
-        time.sleep(float(os.environ[WAIT_VARIABLE]) / 1000)
+        start = max(IdleDevice.busy_until, time.perf_counter())
+        IdleDevice.busy_until = start + float(os.environ[WAIT_VARIABLE]) / 1000
         return q.contiguous()
 
 
@@ -223,7 +236,7 @@ def main() -> None:
 
     def report(case: str, timing: tuple[float, float], against: str, base: float) -> float:
         front, wall = timing
-        figures = f"{front:8.3f} {wall - args.step_ms:14.3f}"
+        figures = f"{front:8.3f} {wall - args.step_ms:14.3f} {args.step_ms / wall:5.2f}"
         print(f"{case:36} {figures}   {front / base:.2f} of {against}", flush=True)
         return front
 
@@ -232,7 +245,7 @@ def main() -> None:
         settings = {"model": folder, "tokenizer": args.tokenizer, "load_format": "dummy"}
         settings |= {"device": "idle", "dtype": "float32", "block_size": 16, "max_num_seqs": 256}
         settings |= {"max_num_batched_tokens": 8192, "num_gpu_blocks_override": PAGES}
-        print(f"{'':36} front ms  device idle ms")
+        print(f"{'':36} front ms  device idle ms  busy")
         with contextlib.closing(Engine(EngineConfig(**settings))) as engine:
             fill_prefix_cache(engine)
             for clients, target in TARGET_MS.items():

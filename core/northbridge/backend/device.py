@@ -22,6 +22,8 @@ class Device(ABC):
     """Whether `capture` speeds up decode steps."""
     compiles: bool = False
     """Kernels compile on first use, so the core runs every size before serving."""
+    queues: bool = False
+    """Its `upload` and `download` do not wait, so a step is launched before the last one ends."""
     buckets: Buckets | None = None
     """For a graph compiler, the only sizes that steps may have. Such steps are never captured."""
     visible_devices_variable: str = ""
@@ -43,6 +45,18 @@ class Device(ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for all queued work."""
+
+    def upload(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Copies from the host, after the work so far. `source` may change once this returns."""
+        target.copy_(source)
+
+    def download(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Starts a copy to the host, and returns a call that gives it, on any thread.
+
+        The call waits for the work so far, and for nothing that is queued later.
+        """
+        copy = tensor.cpu()
+        return lambda: copy
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Records `step` and returns a call that repeats its device work on the same buffers.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from northbridge.backend import ceil_div, round_up, torch_dtype
 from northbridge.execution.batch import Batch, table_array
-from northbridge.execution.packing import ALIGNMENT
+from northbridge.execution.packing import ALIGNMENT, Copy
 from northbridge.modeling.step import Input, Step, StepInputs, make_inputs
 from northbridge.planning.plan import Plan
 
@@ -18,14 +18,15 @@ _WORD_BYTES = 4
 class _Mirror:
     """int32 words on the device, written from the host. In host memory the two are one."""
 
-    def __init__(self, rows: int, columns: int, device: torch.device) -> None:
+    def __init__(self, rows: int, columns: int, device: torch.device, copy: Copy) -> None:
+        self._copy = copy
         self.array = np.zeros((rows, round_up(columns, ALIGNMENT // _WORD_BYTES)), np.int32)
         self._host = torch.from_numpy(self.array)
         self.tensor = self._host.to(device)
 
     def upload(self, *part: slice) -> None:
         if self.tensor is not self._host:
-            self.tensor[part].copy_(self._host[part])
+            self._copy(self.tensor[part], self._host[part])
 
 
 class _Vector:
@@ -78,12 +79,12 @@ class _Table:
 class InputBuffers:
     """Rows past a batch's own are padding: one-token sequences on page 0 and slot 0."""
 
-    def __init__(self, plan: Plan, most_rows: int, device: torch.device) -> None:
+    def __init__(self, plan: Plan, most_rows: int, device: torch.device, copy: Copy) -> None:
         self._pools = plan.pool_counts
         inputs: StepInputs[Any, Any] = StepInputs(**make_inputs(self._pools, lambda each: each))
         declared = [each for each, _ in inputs.declared_values()]
         # One copy takes all the vectors to the device. A row has room for int64.
-        self._words = _Mirror(len(declared), 2 * most_rows, device)
+        self._words = _Mirror(len(declared), 2 * most_rows, device, copy)
         self._mirrors = [self._words]
         self._buffers: list[_Vector | _Boundaries | _Table] = []
         for row, each in enumerate(declared):
@@ -91,7 +92,7 @@ class InputBuffers:
                 self._buffers.append(_Boundaries(each, most_rows, device))
             elif each.per == "page":
                 pages = ceil_div(plan.max_model_len, plan.page_size)
-                self._mirrors.append(_Mirror(most_rows, pages, device))
+                self._mirrors.append(_Mirror(most_rows, pages, device, copy))
                 self._buffers.append(_Table(self._mirrors[-1]))
             else:
                 self._buffers.append(_Vector(each, self._words, row))

@@ -47,7 +47,7 @@ class CapturedDecodes:
             # worth the step that recording takes.
             self.buckets = list(range(1, min(plan.max_num_seqs, _MOST_EXACT_ROWS) + 1))
             self._unrecorded_uses = 0 if watch else _USES_BEFORE_RECORDING
-        self._buffers = InputBuffers(plan, self.buckets[-1], model.device)
+        self._buffers = InputBuffers(plan, self.buckets[-1], model.device, device.upload)
         self.hidden: Tensor | None = None
         """Where the stage before puts its result."""
         if not model.decoder.is_first:

@@ -1,13 +1,16 @@
 """Lays a step's integers end to end, so that one copy takes them all to the device."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from northbridge.execution.batch import Batch
 from northbridge.modeling.step import Input, PoolKind, Step, make_inputs
+
+Copy = Callable[[Tensor, Tensor], None]
+"""`Device.upload`, which need not wait for the device as a plain copy does."""
 
 ALIGNMENT = 16
 """Compiled kernels specialize on whether a pointer is a multiple of this many bytes."""
@@ -16,11 +19,11 @@ _DTYPES = {"i": torch.int32, "q": torch.int64}
 
 
 def upload_step(
-    batch: Batch, pools: Mapping[PoolKind, int], device: torch.device
+    batch: Batch, pools: Mapping[PoolKind, int], device: torch.device, copy: Copy | None = None
 ) -> tuple[Step, Tensor]:
     """The batch's inputs and its `sample_rows`, on the device."""
     arrays = [array(_TYPECODES[input.dtype], values) for input, values in batch.declared_values()]
-    *inputs, sample_rows = upload([*arrays, array("q", batch.sample_rows)], device)
+    *inputs, sample_rows = upload([*arrays, array("q", batch.sample_rows)], device, copy)
     tensors = iter(inputs)
 
     def next_tensor(declared: Input) -> Tensor:
@@ -36,7 +39,9 @@ def upload_step(
     return step, sample_rows
 
 
-def upload(parts: "Sequence[array[int]]", device: torch.device) -> list[Tensor]:
+def upload(
+    parts: "Sequence[array[int]]", device: torch.device, copy: Copy | None = None
+) -> list[Tensor]:
     """A tensor for each array of int32 or int64."""
     data, sizes = bytearray(), []
     for part in parts:
@@ -45,5 +50,11 @@ def upload(parts: "Sequence[array[int]]", device: torch.device) -> list[Tensor]:
         sizes += [size, gap]
         data += part
         data += bytes(gap)
-    pieces = torch.frombuffer(data, dtype=torch.uint8).to(device).split_with_sizes(sizes)[::2]
+    on_host = torch.frombuffer(data, dtype=torch.uint8)
+    if copy:
+        whole = torch.empty_like(on_host, device=device)
+        copy(whole, on_host)
+    else:
+        whole = on_host.to(device)
+    pieces = whole.split_with_sizes(sizes)[::2]
     return [piece.view(_DTYPES[part.typecode]) for piece, part in zip(pieces, parts, strict=True)]

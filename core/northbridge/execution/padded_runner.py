@@ -9,7 +9,7 @@ from torch.nn import functional
 from northbridge.execution.batch import Batch
 from northbridge.execution.packing import upload_step
 from northbridge.execution.padding import Shape, all_shapes, empty_batch, pad, shape_for
-from northbridge.execution.runner import Runner
+from northbridge.execution.runner import Fills, Runner
 from northbridge.execution.sampling.batch import PromptScoring, StepResult
 from northbridge.execution.sampling.sampler import score_prompts
 from northbridge.planning.plan import SCORED_ROWS
@@ -28,7 +28,7 @@ class PaddedRunner(Runner):
             self._compute_as(batch, shape)
             progress()
 
-    def _compute(self, batch: Batch, must_share: bool) -> StepResult | None:
+    def _compute(self, batch: Batch, fills: Fills) -> StepResult | None:
         assert self._plan.buckets
         return self._compute_as(batch, shape_for(batch, self._plan.buckets, self._plan.page_size))
 

@@ -1,6 +1,6 @@
 """Runs one rank's share of a step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -16,10 +16,15 @@ from northbridge.execution.model import Model
 from northbridge.execution.packing import upload_step
 from northbridge.execution.pooling import pooled_rows, reduce_texts
 from northbridge.execution.sampling.batch import SamplingBatch, StepResult
+from northbridge.execution.sampling.pending import PendingTokens
 from northbridge.execution.sampling.sampler import Sampler, score_prompts
 from northbridge.modeling import Step
 from northbridge.planning.plan import Plan
 from northbridge.registry import Registry
+
+Outcome = StepResult | PendingTokens
+Fills = Sequence[Callable[[Tensor], None]]
+"""What is still to be done to a step's token ids once they are on the device."""
 
 
 class Runner:
@@ -69,7 +74,8 @@ class Runner:
         # Where kernels compile, warming up has to reach the last layer at every size.
         wants_all_rows = device.compiles or self._decoder.listener
         self._may_drop_rows = self._decoder.is_last and not wants_all_rows
-        self._last_tokens: list[int] = []
+        self._device = device
+        self._last: Outcome = StepResult([])
 
     @property
     def with_draft(self) -> list["Runner"]:
@@ -80,9 +86,14 @@ class Runner:
             runner.model.allocate_state(pages_per_pool, slots)
 
     def step(self, batch: Batch) -> StepResult | None:
+        result = self.launch(batch)
+        return result.wait() if isinstance(result, PendingTokens) else result
+
+    def launch(self, batch: Batch) -> Outcome | None:
+        """On a device that queues, it waits only for a step with more than tokens to give."""
         if batch.drafts and self.draft:
-            return self.draft.step(batch)
-        must_share = self._resolve(batch)
+            return self.draft.launch(batch)
+        fills = self._resolve(batch)
         if batch.state_copies:
             self.model.copy_state(batch.state_copies)
         for slot, data in batch.adapter_loads:
@@ -90,11 +101,11 @@ class Runner:
         only_decodes = batch.decodes == len(batch.lengths) and batch.sampling.prompts is None
         replayable = only_decodes and not batch.pictures
         if self.captured and replayable and batch.decodes <= self.captured.buckets[-1]:
-            result = self._replay(self.captured, batch, must_share)
+            result = self._replay(self.captured, batch, fills)
         else:
-            result = self._compute(batch, must_share)
+            result = self._compute(batch, fills)
         if result:
-            self._last_tokens = result.token_ids
+            self._last = result
         return result
 
     def warm_up_head(self, batch: Batch, rows: int) -> None:
@@ -104,10 +115,11 @@ class Runner:
         if self._sampler and rows <= self._plan.max_sampled_rows:
             self._sampler.sample(logits, SamplingBatch.plain_draws(rows))
 
-    def _compute(self, batch: Batch, must_share: bool) -> StepResult | None:
-        step, sample_rows = upload_step(batch, self._pools, self._torch_device)
-        if must_share:
-            self._share(step.token_ids)
+    def _compute(self, batch: Batch, fills: Fills) -> Outcome | None:
+        copy = self._device.upload if self._device.queues else None
+        step, sample_rows = upload_step(batch, self._pools, self._torch_device, copy)
+        for fill in fills:
+            fill(step.token_ids)
         received = self._begin(batch, step)
         if self._plan.pooling and self._decoder.is_last:
             return self._pool(batch, step, received, sample_rows)
@@ -126,6 +138,8 @@ class Runner:
             if some_rows and not drops_rows:
                 sampled = hidden.index_select(0, sample_rows)
             logits = head(sampled)
+            if self._sampler and batch.sampling.prompts is None:
+                return self._sample(self._sampler, logits, batch.sampling)
             if self._sampler:
                 result = self._sampler.sample(logits, batch.sampling)
             del logits
@@ -159,12 +173,10 @@ class Runner:
             result.pooled = results[: len(batch.sample_rows)].numpy()
         return result if self._leads else None
 
-    def _replay(
-        self, captured: CapturedDecodes, batch: Batch, must_share: bool
-    ) -> StepResult | None:
+    def _replay(self, captured: CapturedDecodes, batch: Batch, fills: Fills) -> Outcome | None:
         step = captured.load(batch)
-        if must_share:
-            self._share(step.token_ids)
+        for fill in fills:
+            fill(step.token_ids)
         if captured.hidden is not None:
             self._receive(captured.hidden[: batch.decodes])
         output = captured.run(step)[: batch.decodes]
@@ -175,16 +187,27 @@ class Runner:
         if len(batch.sample_rows) < batch.decodes:
             rows = torch.tensor(batch.sample_rows, dtype=torch.int64)
             output = output.index_select(0, rows.to(self._torch_device))
-        return self._sampler.sample(output, batch.sampling)
+        return self._sample(self._sampler, output, batch.sampling)
 
-    def _resolve(self, batch: Batch) -> bool:
-        """Fills in the previous step's tokens, and says whether other ranks need to be told."""
-        must_share = self._tensor_link is not None and min(batch.token_ids) < 0
-        if self._leads:
-            batch.resolve(self._last_tokens)
-        elif must_share:
+    def _sample(self, sampler: Sampler, logits: Tensor, sampling: SamplingBatch) -> Outcome:
+        if self._device.queues and sampling.rows and sampling.top_logprobs is None:
+            return PendingTokens(sampler.pick(logits, sampling), self._device)
+        return sampler.sample(logits, sampling)
+
+    def _resolve(self, batch: Batch) -> Fills:
+        """Fills in the previous step's tokens, as far as that is done on the host."""
+        if min(batch.token_ids) >= 0:
+            return []
+        fills = [self._share] if self._tensor_link else []
+        if not self._leads:
             batch.token_ids = [0] * len(batch.token_ids)
-        return must_share
+        elif isinstance(self._last, StepResult):
+            batch.resolve(self._last.token_ids)
+        elif batch.sampling.penalties:  # They are counted on the host.
+            batch.resolve(self._last.wait().token_ids)
+        else:
+            return [self._last.resolve, *fills]
+        return fills
 
     def _share(self, token_ids: Tensor) -> None:
         """The other ranks hold zeros, so a sum is a broadcast."""

@@ -16,6 +16,7 @@ from typing import Any
 from northbridge.errors import NorthbridgeError
 from northbridge.workers.messages import Call, Done, Frame, Logged, Raised, encode, receive
 from northbridge.workers.process import STACK_SIGNAL
+from northbridge.workers.replies import Replies
 
 _PR_SET_PDEATHSIG = 1
 
@@ -55,17 +56,15 @@ def _serve(connection: socket.socket, send: Callable[[object], None]) -> None:
     logging.getLogger("northbridge").setLevel(logging.INFO)
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_read_ahead, args=(connection, inbox), daemon=True).start()
-    rank = Rank(send)
+    rank, replies = Rank(send), Replies(send, inbox.put)
     while True:
         message = inbox.get()
         if isinstance(message, Call):
-            send(Done(getattr(rank, message.method)(*message.arguments)))
+            replies.send(Done(getattr(rank, message.method)(*message.arguments)))
         elif isinstance(message, Exception):
             raise message
         else:
-            result = rank.step(message)
-            if result is not None:  # Only the rank that samples replies to a step.
-                send(result)
+            rank.step(message, replies)
 
 
 def _read_ahead(connection: socket.socket, inbox: "queue.SimpleQueue[Any]") -> None:

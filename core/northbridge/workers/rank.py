@@ -4,7 +4,6 @@ import ctypes
 import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -15,6 +14,7 @@ from northbridge.execution.batch import Batch, Message
 from northbridge.execution.model import HeldBytes
 from northbridge.execution.padded_runner import PaddedRunner
 from northbridge.execution.runner import Runner
+from northbridge.execution.sampling.pending import PendingTokens
 from northbridge.planning.devices import choose_device, device_for
 from northbridge.planning.memory import Measurement
 from northbridge.planning.plan import Plan
@@ -23,6 +23,7 @@ from northbridge.workers import synthetic
 from northbridge.workers.launcher import Seat
 from northbridge.workers.links import Links, StoreAddress, host_store, open_links
 from northbridge.workers.numbers import check_numbers
+from northbridge.workers.replies import Replies
 from northbridge.workers.watch import Watch
 
 logger = logging.getLogger(__name__)
@@ -142,10 +143,13 @@ class Rank:
         self._device.warmed_up()
         gc.freeze()  # A full collection of start-up's objects would stall some step.
 
-    def step(self, message: Message) -> tuple[Any, ...] | None:
-        """Takes a Batch, and gives the fields of its StepResult."""
-        result = self._runner.step(Batch.from_message(message))
-        return None if result is None else tuple(vars(result).values())
+    def step(self, message: Message, replies: Replies) -> None:
+        """Takes a Batch. Only the rank that samples replies, with the fields of its StepResult."""
+        result = self._runner.launch(Batch.from_message(message))
+        if isinstance(result, PendingTokens):
+            replies.send_when_ready(lambda: tuple(vars(result.wait()).values()))
+        elif result:
+            replies.send(tuple(vars(result).values()))
 
     def _build(self, plan: Plan, watch: Watch | None) -> Runner:
         links = self._links.watched(watch) if watch else self._links

@@ -16,7 +16,7 @@ class Emulator(StandInDevice):
 
     def __init__(self, real: Device, hardware: Hardware) -> None:
         super().__init__(hardware)
-        self.captures = real.captures
+        self.captures, self.queues = real.captures, real.queues
 
     def activate(self, local_rank: int, local_ranks: int) -> torch.device:
         start_interpreter()

@@ -92,6 +92,7 @@ class GraphGpu(TorchGpu):
 
     torch_name = "cuda"
     captures = True
+    queues = True
     runtime: str
     """The field of `torch.version` that is set in this vendor's builds."""
     pci_vendor: int
@@ -150,6 +151,22 @@ class GraphGpu(TorchGpu):
 
     def emulator(self, hardware: Hardware) -> Device:
         return super().emulator(replace(hardware, libraries=hardware.libraries - {"nccl"}))
+
+    def upload(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        # torch lends a pinned block again only once the copies from it are done.
+        target.copy_(source.contiguous().pin_memory(), non_blocking=True)
+
+    def download(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        copy.copy_(tensor, non_blocking=True)
+        copied = torch.cuda.Event()
+        copied.record()
+
+        def wait() -> torch.Tensor:
+            copied.synchronize()
+            return copy
+
+        return wait
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()

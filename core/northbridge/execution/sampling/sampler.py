@@ -21,6 +21,16 @@ class Sampler:
         """Picks a token for each row of [rows, vocabulary] logits. Only barred ones may change."""
         if not sampling.rows:
             return StepResult([])
+        tokens = self.pick(logits, sampling)
+        if sampling.top_logprobs is None:
+            return StepResult(tokens.tolist())
+        chunks = zip(logits.split(SCORED_ROWS), tokens.split(SCORED_ROWS), strict=True)
+        table = torch.cat([_score(some, chosen, sampling.top_logprobs) for some, chosen in chunks])
+        scores = Scores(table.cpu().numpy())
+        return StepResult(scores.token_ids.tolist(), scores)
+
+    def pick(self, logits: Tensor, sampling: SamplingBatch) -> Tensor:
+        """The tokens alone, on the device."""
         upload = Uploader(logits.device)
         adjusted = logits
         changes = sampling.draws or sampling.biases or sampling.penalties or sampling.masks
@@ -30,14 +40,7 @@ class Sampler:
         for start, end in sampling.barred:
             adjusted[:, start:end].fill_(-torch.inf)
         kernel = self._drawing if sampling.draws else self._greedy
-        tokens = kernel.run(adjusted, sampling.draws)
-        del adjusted
-        if sampling.top_logprobs is None:
-            return StepResult(tokens.tolist())
-        chunks = zip(logits.split(SCORED_ROWS), tokens.split(SCORED_ROWS), strict=True)
-        table = torch.cat([_score(some, chosen, sampling.top_logprobs) for some, chosen in chunks])
-        scores = Scores(table.cpu().numpy())
-        return StepResult(scores.token_ids.tolist(), scores)
+        return kernel.run(adjusted, sampling.draws)
 
 
 def score_prompts(
