@@ -18,6 +18,7 @@ from tests.support.direct import plan_for
 from tests.support.draft_heads import Eagle3, Mtp, head_guesses
 from tests.support.threads import engine_on_threads
 from tests.support.tiny import random_tokens, reference_logprobs, tiny_model
+from tests.support.toy_cards import card, device, registry
 
 PROMPTS = [random_tokens(count, seed=count) for count in (2, 12, 27)]
 ALWAYS = {"adaptive": False, "num_speculative_tokens": 3}
@@ -165,6 +166,7 @@ def test_every_way_of_sampling_gives_the_text_that_it_gives_without_guesses(tmp_
         ({"method": "ngram", "prompt_lookup_min": 9}, {}, "min <= max"),
         ({"method": "ngram", "num_speculative_tokens": 0}, {}, "from 1 to 64"),
         ({"num_speculative_tokens": 3}, {}, "needs a method or a model"),
+        ({"method": "mtp", "quantization": ["x"]}, {}, "needs text for quantization"),
         ({"method": "eagle3"}, {}, "needs a model"),
         ({"method": "mtp"}, {}, "Llama models have no MTP head"),
         ({"model": "qwen3_5"}, {}, "recurrent layers"),
@@ -198,6 +200,14 @@ def test_the_manuals_drafter_runs_as_a_plugin_on_two_stages(tmp_path, monkeypatc
         before = llm.engine.stats().accepted_tokens
         llm.generate([5, 6], workers.greedy(9, allowed_token_ids=[7]), use_tqdm=False)
         assert llm.engine.stats().accepted_tokens - before == 6
+
+
+def test_a_heads_states_keep_within_the_cards_largest_allocation(tmp_path):
+    folder = tiny_model("qwen3_5", tmp_path)
+    cards = registry(device(card(max_allocation_bytes=1 << 20)))
+    settings = {"speculative_config": {"method": "mtp"}, "load_format": "dummy"}
+    plan = plan_for(folder, cards, hardware="toy-24", dtype="float32", **settings)
+    assert 1 << 19 < plan.pools[0].pages * plan.page_size * plan.hidden_size * 4 <= 1 << 20
 
 
 def test_a_checkpoint_without_its_mtp_tensors_is_refused(tmp_path):

@@ -104,6 +104,19 @@ def test_right_guesses_save_steps_and_are_counted(state_slots):
     assert stats.generation_tokens == 41
 
 
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_no_sequence_is_left_behind_on_several_stages(adaptive):
+    plan, params = toy_plan(stages=2), greedy(80)
+    prompts = [text(3, seed) for seed in range(4)]
+    texts = [prompt + expected(plan, prompt, params)[0] for prompt in prompts]
+    bench = informed(plan, texts, skill=1, adaptive=adaptive)
+    streams = [bench.add(prompt, params) for prompt in prompts]
+    for _ in range(14):
+        bench.loop.turn()
+    counts = [len(stream.take()[0].token_ids) for stream in streams]
+    assert min(counts) > max(counts) / 2
+
+
 def test_a_drafter_that_raises_is_switched_off_with_a_log_line(caplog):
     plan = toy_plan(speculation=SpeculationPlan("broken", 4, False, {}))
     assert Bench(plan).run(text(5), greedy(9)).token_ids == expected(plan, text(5), greedy(9))[0]

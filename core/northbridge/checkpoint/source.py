@@ -48,6 +48,8 @@ class ModelSource:
     remote: hub.HubCommit | None = None
     tokenizer: "ModelSource | None" = None
     """Set if `--tokenizer` names another place."""
+    draft: "ModelSource | None" = None
+    """Set if `--speculative-config` names a model or a head."""
 
     @property
     def commit(self) -> str | None:
@@ -253,8 +255,12 @@ class ModelSource:
 
 
 def resolve(config: EngineConfig) -> ModelSource:
-    """Finds the model and its tokenizer, each at one commit. Fetches no file."""
+    """Finds the model, its tokenizer and its draft, each at one commit. Fetches no file."""
     source = _locate(config.model, config.revision, config.download_dir)
+    asked = config.speculation
+    if asked and asked.model and asked.method in (None, "draft_model", "eagle3"):
+        draft = _locate(asked.model, asked.settings.get("revision"), config.download_dir)
+        source = replace(source, draft=draft)
     if config.tokenizer in (None, config.model):
         return source
     return replace(source, tokenizer=_locate(str(config.tokenizer), None, config.download_dir))

@@ -40,7 +40,10 @@ def read_speculation(given: Mapping[str, Any]) -> Speculation:
     most, adaptive = rest.pop("num_speculative_tokens", None), rest.pop("adaptive", True)
     if method is None and model in ("ngram", "[ngram]"):
         method, model = model, None
-    if not (method or model) or not all(isinstance(each, str | None) for each in (method, model)):
+    for key in ("method", "model", "quantization", "revision"):
+        if not isinstance(given.get(key), str | None):
+            raise _problem(f"needs text for {key}")
+    if not (method or model):
         raise _problem('needs a method or a model, as in \'{"method": "ngram"}\'')
     if most is not None and not (type(most) is int and 1 <= most <= MOST_TOKENS):
         raise _problem(f"needs a num_speculative_tokens from 1 to {MOST_TOKENS}")

@@ -175,12 +175,15 @@ class Loop:
         self._deliver_from_grammars()
         speculator = self._speculator
         while len(self._in_flight) < self._depth:
-            if speculator and self._in_flight and speculator.must_wait():
+            guessing = speculator is not None and speculator.is_guessing(self._choices)
+            if guessing and self._in_flight:
                 break
-            work = self.scheduler.schedule()
+            work = self.scheduler.schedule(alone=guessing)
             if not (work.decodes or work.prefills):
                 break
             if speculator and not self._in_flight:
+                speculator.start_clock()
+            if speculator and guessing:
                 self._wake_readers()  # Drafting takes a while.
                 try:
                     work = speculator.add_guesses(work, self._choices)

@@ -37,7 +37,7 @@ from northbridge.planning.spans import (
     takes_whole_prompts,
     tokens_together,
 )
-from northbridge.planning.speculation import check_can_speculate, draft_config, with_draft
+from northbridge.planning.speculation import add_draft, check_can_speculate, draft_config
 from northbridge.planning.stacks import Stage, SurveyedStack
 from northbridge.registry import Registry
 
@@ -87,7 +87,7 @@ class Attempts:
             # The cards are set on the target's attempts alone, and may have changed.
             self.draft.devices, self.draft.excluded = self.devices, self.excluded
             self.draft.machines, self.draft.replica = self.machines, self.replica
-            plan = with_draft(plan, self.draft._plan_beside(plan))
+            plan = add_draft(plan, self.draft._plan_beside(plan))
         return memory.fit(plan)
 
     def _plan_beside(self, target: Plan) -> Plan:

@@ -105,6 +105,7 @@ def _candidates(config: EngineConfig, registry: Registry) -> Sequence[Hardware]:
 def _fewest(attempts: Attempts, config: EngineConfig) -> Fit | str:
     sequences, least = config.max_num_seqs or 1, 1
     usable = attempts.devices.hardware[0].memory_bytes * config.gpu_memory_utilization
+    too_few = f"{_COUNTS[-1]} cards are not enough."
     for across, stages in _layouts():
         if across * stages < least:
             continue
@@ -118,10 +119,12 @@ def _fewest(attempts: Attempts, config: EngineConfig) -> Fit | str:
         except Unplannable as error:
             if across * stages == 1 and not error.problems[0].of_memory:
                 return error.problems[0].text
+            if error.problems[0].fix == {"pipeline_parallel_size": 1}:
+                too_few = f"It fits on no single machine. {error.problems[0].text}"
             plan = error.closest
         if plan and across * stages == 1:
             least = math.floor(_bytes_needed(plan, sequences) / usable)
-    return f"{_COUNTS[-1]} cards are not enough."
+    return too_few
 
 
 def _layouts() -> Iterator[tuple[int, int]]:

@@ -11,6 +11,7 @@ from northbridge.planning.budgets import Budget, budgets_of, cache_is_given, kv_
 from northbridge.planning.plan import Plan, Shrinkage
 from northbridge.planning.problems import Problem, Unplannable, flag, size
 from northbridge.planning.slots import fit_slots
+from northbridge.planning.speculation import largest_page_tensor
 
 # Pools grow together, each by what sequences of this length take of it.
 _TYPICAL_LENGTH = 8192
@@ -94,6 +95,8 @@ def _page_limits(plan: Plan) -> list[int]:
                 pool = windows.index(part.window)
                 largest = max(layout.bytes for _, layout in part.page)
                 limits[pool] = min(limits[pool], allocation // largest)
+            if plan.draft:
+                limits[0] = min(limits[0], allocation // largest_page_tensor(plan.draft, rank.rank))
     return limits
 
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from northbridge.backend import torch_dtype
-from northbridge.checkpoint.source import ModelSource, resolve
+from northbridge.checkpoint.source import ModelSource
 from northbridge.config import EngineConfig
 from northbridge.config.options import suggestion
 from northbridge.config.speculation import ON_THE_WORKERS, Speculation
 from northbridge.errors import NorthbridgeError
 from northbridge.modeling import DraftHead, Family
 from northbridge.modeling.fields import read_config
+from northbridge.modeling.parts import PagedPart
 from northbridge.models.eagle3 import Eagle3, flattened, is_eagle3
 from northbridge.planning.plan import Plan, SpeculationPlan
 from northbridge.planning.problems import Problem, Unplannable
@@ -50,12 +51,10 @@ def choose_method(
 
     settings = _with_defaults(asked.settings, _MODEL_SETTINGS, asked.method or "a model")
     files, method = target, asked.method
-    if asked.model and not (method == "mtp" and asked.model == config.model):
-        if method == "mtp":
-            cause = "The method mtp uses the served checkpoint's own head."
-            raise NorthbridgeError(cause, "Leave model out of --speculative-config.")
-        revision = settings["revision"]
-        source = resolve(replace(config, model=asked.model, revision=revision, tokenizer=None))
+    if method == "mtp" and asked.model not in (None, config.model):
+        cause = "The method mtp uses the served checkpoint's own head."
+        raise NorthbridgeError(cause, "Leave model out of --speculative-config.")
+    if source := target.source.draft:
         raw = source.model_config()
         method = method or ("eagle3" if is_eagle3(raw) else "draft_model")
         files = DraftFiles(source, flattened(raw) if method == "eagle3" else raw)
@@ -109,7 +108,7 @@ def check_can_speculate(plan: Plan) -> None:
         raise Unplannable(Problem(text, {"pipeline_parallel_size": 1}))
 
 
-def with_draft(plan: Plan, draft: Plan) -> Plan:
+def add_draft(plan: Plan, draft: Plan) -> Plan:
     """Adds the draft's bytes to each rank's. Its cache is more layers in the target's pages."""
     off: dict[str, Any] = {"speculative_config": {}}
     if any(rank.slot_bytes for rank in draft.ranks):
@@ -121,7 +120,7 @@ def with_draft(plan: Plan, draft: Plan) -> Plan:
             f"{draft.vocab_size:,} tokens and {plan.source.name} has {plan.vocab_size:,}."
         )
         raise Unplannable(Problem(text, off))
-    state_bytes = draft.hidden_size * torch_dtype(plan.dtype).itemsize if draft.head_method else 0
+    state_bytes = _guide_bytes(draft)
     # A head has some of the target's states held through its step, and then joined.
     held_states = 8 * state_bytes * plan.max_num_batched_tokens
     ranks = []
@@ -137,6 +136,18 @@ def with_draft(plan: Plan, draft: Plan) -> Plan:
         )
     remarks = tuple(dict.fromkeys((*plan.remarks, *draft.remarks)))
     return replace(plan, ranks=tuple(ranks), draft=draft, remarks=remarks)
+
+
+def largest_page_tensor(draft: Plan, rank: int) -> int:
+    """In bytes a page."""
+    parts = draft.ranks[rank].blueprint.of_type(PagedPart)
+    sizes = [layout.bytes for part in parts for _, layout in part.page]
+    return max(1, draft.page_size * _guide_bytes(draft), *sizes)
+
+
+def _guide_bytes(draft: Plan) -> int:
+    """Of the hidden state that is kept for each token, if it is a head."""
+    return draft.hidden_size * torch_dtype(draft.dtype).itemsize if draft.head_method else 0
 
 
 def _with_defaults(

@@ -163,6 +163,8 @@ class GraphGpu(TorchGpu):
         copied.record()
 
         def wait() -> torch.Tensor:
+            # On a new thread the current card is the first, which may be another rank's.
+            torch.cuda.set_device(tensor.device)
             copied.synchronize()
             return copy
 

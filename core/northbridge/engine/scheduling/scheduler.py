@@ -73,8 +73,11 @@ class Scheduler:
             self.waiting.discard(sequence)
             self.suspects.pop(sequence, None)
 
-    def schedule(self) -> Work:
-        """The next step's work, with pages for it. It may be empty while batches are in flight."""
+    def schedule(self, *, alone: bool = False) -> Work:
+        """The next step's work, with pages for it. It may be empty while batches are in flight.
+
+        A step that will run `alone` leaves no decodes for other pipeline stages to work on.
+        """
         self._end_trial()
         if self._plan.long_prompt_threshold:
             self._restart_outgrown()
@@ -94,7 +97,7 @@ class Scheduler:
         prompts = []
         if len(decodes) < len(ready):
             prompts = [s for s in ready if s.length - s.computed > 1]
-        del decodes[self._most_decodes() :]
+        del decodes[self._plan.max_num_batched_tokens if alone else self._most_decodes() :]
         if not prompts:
             return Work(decodes, {})
         most_tokens = self._plan.max_num_batched_tokens

@@ -32,7 +32,7 @@ class DraftModel:
 
     def room(self, sequence: Sequence) -> int:
         """How many guesses its context allows."""
-        return max(0, self._plan.max_model_len - sequence.length)
+        return self._plan.max_model_len - sequence.length
 
     def catch_up(self, sequences: list[Sequence], pages: PagedManager, least: int) -> None:
         """Leaves a sequence that is more than `least` rows behind with only its last to do."""

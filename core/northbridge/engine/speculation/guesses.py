@@ -9,22 +9,22 @@ from northbridge.engine.grammar_work import finish_or_fail
 from northbridge.engine.sequence import Sequence
 from northbridge.engine.stream import Delta, TokenScore
 from northbridge.engine.text.masks import Mask
-from northbridge.errors import RequestError
 
 
 def lay_out(choice: Choice, tokens: Items[int]) -> list[Sequence]:
     """Stops at a guess that the rules forbid, or after which nothing would be sampled."""
     sequence, guesses = choice.sequence, []
-    constraint = choice.constraint.copy() if choice.constraint else None
+    constraint = None
     for token in tokens:
         if token in sequence.rules.end_tokens or not _allows(sequence.mask, token):
             break
         sequence = sequence.followed_by(token)
-        if constraint:
+        if choice.constraint:
             try:
+                constraint = constraint or choice.constraint.copy()
                 sequence.mask = constraint.advance(token)
-            except RequestError:
-                break  # If the model picks this token, the real grammar will say so.
+            except BaseException:  # A panic in llguidance is no Exception.
+                break  # If the model picks this token, the real grammar will report it.
             if constraint.complete:
                 break
         guesses.append(sequence)

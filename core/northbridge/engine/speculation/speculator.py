@@ -45,18 +45,22 @@ class Speculator:
         self._clock = 0.0
         """When the step that comes back next had the workers to itself."""
 
-    def must_wait(self) -> bool:
+    def is_guessing(self, choices: Mapping[Sequence, Choice]) -> bool:
         """Whether the step in flight has guesses, or the next should, which needs its tokens."""
         running = list(self._scheduler.running)
         if self._verifying:
             return True
         if not running or any(s.length == s.prompt_length for s in running):
             return False
-        return bool(self._choose(running, len(running), dict.fromkeys(running, self._most))[0])
+        return bool(self._choose(running, len(running), choices)[0])
+
+    def start_clock(self) -> None:
+        """With nothing in flight. A short gap since the last result counts as part of the step."""
+        self._clock = max(self._clock, time.monotonic() - _LONGEST_GAP_SECONDS)
 
     def add_guesses(self, work: Work, choices: Mapping[Sequence, Choice]) -> Work:
         """With nothing in flight. It may run the draft, and so raise WorkerFailure."""
-        gap = min(time.monotonic() - self._clock, _LONGEST_GAP_SECONDS)
+        started = time.monotonic()
         counts = dict.fromkeys(work.decodes, 1) | work.prefills
         if all(s.repeating and tokens == s.uncomputed for s, tokens in work.prefills.items()):
             for sequence, tokens in self._guess(counts, choices).items():
@@ -64,7 +68,7 @@ class Speculator:
                 if guesses and self._scheduler.cache.keep_state(sequence):
                     sequence.guesses = guesses
                     counts[sequence] += len(guesses)
-        self._clock = time.monotonic() - gap
+        self._clock += time.monotonic() - started
         self._verifying = any(sequence.guesses for sequence in counts)
         decodes = [sequence for sequence in work.decodes if not sequence.guesses]
         return Work(decodes, {s: n for s, n in counts.items() if s.guesses or s in work.prefills})
@@ -91,8 +95,7 @@ class Speculator:
         self, rows: Mapping[Sequence, int], choices: Mapping[Sequence, Choice]
     ) -> dict[Sequence, list[int]]:
         cache = self._scheduler.cache
-        room = {sequence: self._room(choices[sequence]) for sequence in rows}
-        wanted, proposals = self._choose(list(rows), sum(rows.values()), room)
+        wanted, proposals = self._choose(list(rows), sum(rows.values()), choices)
         granted = {s: cache.extend_for_guesses(s, count) for s, count in wanted.items()}
         counts = {sequence: count for sequence, count in granted.items() if count}
         if self._model and counts:
@@ -107,12 +110,15 @@ class Speculator:
         }
 
     def _choose(
-        self, sequences: list[Sequence], rows: int, room: Mapping[Sequence, int]
+        self, sequences: list[Sequence], rows: int, choices: Mapping[Sequence, Choice]
     ) -> tuple[dict[Sequence, int], dict[Sequence, list[int]]]:
         """How many to guess for those that get any, and a `Drafter`'s guesses."""
         plan = self._plan
         spare = min(plan.max_sampled_rows - len(sequences), plan.max_num_batched_tokens - rows)
-        available, proposals = dict(room), {}
+        if not self._count(rows, [self._most] * len(sequences), spare):
+            return {}, {}
+        room = {sequence: self._room(choices[sequence]) for sequence in sequences}
+        available, proposals = room, {}
         count = self._count(rows, list(available.values()), spare)
         if count and self._model is None:
             proposals = {
@@ -129,7 +135,7 @@ class Speculator:
 
     def _room(self, choice: Choice) -> int:
         sequence, constraint = choice.sequence, choice.constraint
-        if not sequence.generated or sequence.uncomputed > _MOST_REPEATED:
+        if sequence.length == sequence.prompt_length or sequence.uncomputed > _MOST_REPEATED:
             return 0
         if constraint and constraint.recent_seconds > _QUICK_GRAMMAR_SECONDS:
             return 0
@@ -137,7 +143,9 @@ class Speculator:
         threshold = self._plan.long_prompt_threshold
         if threshold and sequence.length <= threshold:
             room = min(room, threshold - sequence.length)  # Past it, all is computed again.
-        return min(room, self._model.room(sequence)) if self._model else room
+        if self._model:
+            room = min(room, self._model.room(sequence))
+        return max(0, room)
 
     def _propose(self, sequence: Sequence, most: int) -> list[int]:
         if self._drafter is None or not most:
