@@ -74,7 +74,7 @@ def check(engine, folder, text, images, params=SCORED, **options):
 
 
 def on_threads(folder, **flags):
-    plan = plan_for(folder, dtype="float32", **flags)
+    plan = plan_for(folder, **{"dtype": "float32"} | flags)
     assert plan.images, plan.why_no_images
     tokenizer = load_tokenizer(plan.source, plan.config)
     engine = Engine.on([ThreadWorkers(plan)], tokenizer, Defaults({}, frozenset()))
@@ -201,6 +201,29 @@ def test_the_processors_settings_can_be_overridden(seeing, family, settings, pic
     with on_threads(folder, mm_processor_kwargs=settings) as engine:
         prompt, _ = check(engine, folder, text_for(family), IMAGES, **settings)
     assert len(prompt.pictures) == pictures
+
+
+@pytest.mark.vendors
+@pytest.mark.parametrize("dtype, limit", [("bfloat16", 0.4), ("float16", 0.08)])
+@pytest.mark.parametrize("family", [name for name in VISION_FAMILIES if "moe" not in name])
+def test_a_family_stays_close_in_sixteen_bits(seeing, family, dtype, limit):
+    folder, text = seeing(family), text_for(family)
+    with on_threads(folder, dtype=dtype, device="cpu") as engine:
+        prompt, stream = start(engine, text, IMAGES, SCORED)
+        assert error(folder, text, IMAGES, prompt, finish(stream)) < limit
+
+
+@pytest.mark.vendors
+@pytest.mark.parametrize(
+    "family, card", [("gemma3", "h100-80gb"), ("qwen2_5_vl", "mi300x"), ("qwen3_vl", "arc-b580")]
+)
+def test_a_tower_runs_emulated_on_a_card_of_each_vendor(seeing, family, card):
+    settings = {"device": "auto", "hardware": card, "emulate": True, "max_model_len": 48}
+    with workers.start(seeing(family), max_num_seqs=1, **settings) as llm:
+        assert ("encoder_attention", "reference") not in {
+            (i, k) for i, _, k in llm.engine.plan.specs()
+        }
+        check(llm.engine, seeing(family), VISION_FAMILIES[family].mark, IMAGES[:1])
 
 
 def with_model_before(name):

@@ -44,6 +44,7 @@ class Builder:
     def __init__(self, supplier: Supplier, prefix: str = "", layer: int | None = None) -> None:
         self._supplier = supplier
         self._scope = Scope(supplier, prefix)
+        self._as_stored = False
         self.layer = layer
         """The index of the layer being built, or None at the ends of a stack."""
         self.planning: bool = supplier.planning
@@ -80,6 +81,12 @@ class Builder:
     def with_sums(self) -> "Builder":
         """Undoes `without_sums`, for a sum that a block needs on the way to its result."""
         return self._with_scope(Scope(self._supplier, self._scope.prefix))
+
+    def as_stored(self) -> "Builder":
+        """A builder whose linear layers are not quantized on load, as routers are not."""
+        builder = copy.copy(self)
+        builder._as_stored = True
+        return builder
 
     def _with_scope(self, scope: Scope) -> "Builder":
         builder = copy.copy(self)
@@ -121,6 +128,8 @@ class Builder:
     ) -> Linear:
         """Its outputs may be several shares one after the other. `transposed` says that it is
         stored as [inputs, outputs], and the role "router" keeps it from being quantized on load."""
+        if self._as_stored:
+            role = "router"
         return build_linear(
             self._scope, name, inputs, outputs, bias=bias, transposed=transposed, role=role
         )
@@ -136,6 +145,8 @@ class Builder:
         role: ModuleRole = "linear",
     ) -> FusedLinear:
         """`names` has a module for each of `outputs`, or one that holds them all in that order."""
+        if self._as_stored:
+            role = "router"
         return build_fused_linear(
             self._scope, names, inputs, outputs, bias=bias, transposed=transposed, role=role
         )

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +11,11 @@ from numpy.typing import NDArray
 
 from northbridge.errors import NorthbridgeError, RequestError
 from northbridge.modeling.blocks.patch_embedding import Colours
+from northbridge.modeling.builder import Builder
 from northbridge.modeling.config import Config
 from northbridge.modeling.patches import PIXELS, Patching
 from northbridge.modeling.pictures import Picture
+from northbridge.modeling.stack import Block, Layer
 from northbridge.modeling.tower import VisionTower
 
 if TYPE_CHECKING:
@@ -37,6 +40,17 @@ class PatchTower(VisionTower):
         # Otherwise nothing would bound a picture's size.
         self.processor.require("do_resize", True)
         self.processor.require("do_center_crop", False)
+
+    @abstractmethod
+    def encoder_layer(self, b: Builder, index: int) -> Layer: ...
+
+    # A tower is a small part of a model, and rounding its weights changes its features a lot.
+
+    def layer(self, b: Builder, index: int) -> Layer:
+        return self.encoder_layer(b.as_stored(), index)
+
+    def ending(self, b: Builder) -> Block:
+        return self.head(b.as_stored())
 
     def picture(self, pixels: NDArray[Any]) -> Picture:
         """Takes [3, height, width], with whole numbers from 0 to 255."""

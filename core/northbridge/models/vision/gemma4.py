@@ -106,7 +106,7 @@ class Gemma4Tower(_Gemma4Base):
         self.rope = PatchRope.read(vision, patching, vision.heads().size, "halves")
 
     def embedding(self, b: Builder) -> Callable[[Step], Tensor]:
-        b, hidden, patching = b.at("patch_embedder"), self.hidden_size, self.patching
+        b, hidden, patching = b.as_stored().at("patch_embedder"), self.hidden_size, self.patching
         pixels = PatchPixels(b, patching, self.colours.stretched(2, -1))
         project = b.linear("input_proj", inputs=3 * patching.size**2, outputs=hidden)
         size = self.table_size("position_embedding_size")
@@ -119,7 +119,7 @@ class Gemma4Tower(_Gemma4Base):
 
         return embed
 
-    def layer(self, b: Builder, index: int) -> Layer:
+    def encoder_layer(self, b: Builder, index: int) -> Layer:
         vision, hidden, eps = self.vision, self.hidden_size, self.eps
         if vision.flag("use_clipped_linears"):
             b = ClippingBuilder(b)
@@ -197,7 +197,7 @@ class Gemma4UnifiedTower(_Gemma4Base):
         vision.require("output_proj_dims", self.hidden_size)
 
     def embedding(self, b: Builder) -> Callable[[Step], Tensor]:
-        hidden, values = self.hidden_size, 3 * self.patching.size**2
+        b, hidden, values = b.as_stored(), self.hidden_size, 3 * self.patching.size**2
         pixels = PatchPixels(b, self.patching, self.colours)
         norm_before = Norm(b.at("patch_ln1"), values, _LAYER_NORM_EPS, kind="layer")
         project = b.linear("patch_dense", inputs=values, outputs=hidden, bias=True)
@@ -212,7 +212,7 @@ class Gemma4UnifiedTower(_Gemma4Base):
 
         return embed
 
-    def layer(self, b: Builder, index: int) -> Layer:
+    def encoder_layer(self, b: Builder, index: int) -> Layer:
         raise IndexError("this tower has no layers")
 
     def final_norm(self, b: Builder) -> Norm:

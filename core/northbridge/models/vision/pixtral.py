@@ -83,7 +83,7 @@ class PixtralTower(PatchTower):
         norm = Norm(b.at("ln_pre"), hidden, _EPS)
         return lambda step: norm(convolve(step))
 
-    def layer(self, b: Builder, index: int) -> Layer:
+    def encoder_layer(self, b: Builder, index: int) -> Layer:
         hidden, width = self.hidden_size, self.vision.size("intermediate_size")
         return DecoderLayer(
             attention_norm=Norm(b.at("attention_norm"), hidden, _EPS),

@@ -50,7 +50,7 @@ class Qwen25Tower(qwen.QwenTower):
     def embedding(self, b: Builder) -> Callable[[Step], Tensor]:
         return self.convolution(b, bias=False)
 
-    def layer(self, b: Builder, index: int) -> Layer:
+    def encoder_layer(self, b: Builder, index: int) -> Layer:
         hidden, width = self.hidden_size, self.vision.size("intermediate_size")
         return DecoderLayer(
             attention_norm=Norm(b.at("norm1"), hidden, qwen.EPS),

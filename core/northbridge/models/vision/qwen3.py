@@ -61,7 +61,7 @@ class Qwen3Tower(qwen.QwenTower):
 
         return embed
 
-    def layer(self, b: Builder, index: int) -> Layer:
+    def encoder_layer(self, b: Builder, index: int) -> Layer:
         hidden, width = self.hidden_size, self.vision.size("intermediate_size")
         layer = DecoderLayer(
             attention_norm=self._norm(b.at("norm1"), hidden),

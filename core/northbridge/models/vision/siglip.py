@@ -70,7 +70,7 @@ class Siglip(PatchTower):
 
         return embed
 
-    def layer(self, b: Builder, index: int) -> Layer:
+    def encoder_layer(self, b: Builder, index: int) -> Layer:
         vision, hidden = self.vision, self.hidden_size
         width, activation = vision.size("intermediate_size"), vision.mlp_activation()
         return DecoderLayer(
