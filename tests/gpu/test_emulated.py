@@ -9,7 +9,9 @@ import pytest
 from northbridge.config import EngineConfig
 from northbridge.planning.planner import make_plan
 from northbridge.registry import installed
+from tests.gpu import beyond_text
 from tests.support import intel
+from tests.support.launches import fast_specs
 from tests.support.twins import DEPLOYMENTS, run_twin
 
 
@@ -25,6 +27,14 @@ def test_a_twin_generates_the_right_tokens_on_its_card(number, tmp_path):
     plan = run_twin(number, tmp_path, hardware=deployment.card, emulate=True)
     full = EngineConfig(model=str(deployment.folder), hardware=deployment.card, **deployment.flags)
     assert kernel_names(plan) == kernel_names(make_plan(full, installed()))
+
+
+@pytest.mark.vendors
+@pytest.mark.parametrize("card", ["a10g", "arc-a770"])
+@pytest.mark.parametrize("check", beyond_text.CHECKS)
+def test_images_embeddings_and_adapters_match_transformers(check, card, tmp_path):
+    plan = check(tmp_path, hardware=card, emulate=True, num_gpu_blocks_override=64)
+    assert [spec for _, spec, name in fast_specs(plan) if name == "reference"] == []
 
 
 def conformance(card, folder, *filters):

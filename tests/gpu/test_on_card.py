@@ -8,6 +8,7 @@ import torch
 
 from northbridge import LLM, SamplingParams
 from northbridge.registry import installed
+from tests.gpu import beyond_text
 from tests.support.launches import fast_specs
 from tests.support.tiny import FAMILIES, random_tokens, reference_logprobs, tiny_model
 from tests.support.twins import DEPLOYMENTS, run_twin
@@ -57,6 +58,11 @@ def test_a_twin_generates_the_right_tokens(number, tmp_path, enough_cards):
     plan = run_twin(number, tmp_path, new_tokens=8, **SMALL)
     assert_on_fast_kernels(plan)
     assert plan.communicator != "gloo"
+
+
+@pytest.mark.parametrize("check", beyond_text.CHECKS)
+def test_images_embeddings_and_adapters_match_transformers(check, tmp_path):
+    assert_on_fast_kernels(check(tmp_path, **SMALL))
 
 
 def test_pipeline_stages_combine_with_tensor_ranks(tmp_path, enough_cards):
