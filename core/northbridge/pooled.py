@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from northbridge.engine.pooling import (
     PoolingJob,
     PoolingParams,
     Render,
+    Side,
     Tokenizing,
     check_pairs,
     embedding_job,
@@ -232,8 +233,8 @@ def _tokenizing(keep: int | None, given: Mapping[str, Any] | None) -> tuple[int 
         keep = settings.get("max_length") or -1
     elif settings.get("max_length") is not None:
         raise RequestError(f"In {name}, max_length needs truncation=True.", name)
-    side = settings.get("truncation_side") or "right"
-    if side not in ("left", "right"):
+    side: Side = settings.get("truncation_side") or "right"
+    if side not in get_args(Side):
         raise RequestError(f'In {name}, truncation_side must be "left" or "right".', name)
     special = settings.get("add_special_tokens") is not False
     tokenizing = Tokenizing(truncation_side=side, add_special_tokens=special)

@@ -15,7 +15,7 @@ def _served(name):
     from tests.support.serving import serving
 
     with (
-        LLM(name, dtype="float32") as llm,
+        LLM(name) as llm,
         serving(llm.engine, served_model_name=(name,)) as server,
     ):
         server.llm, server.model = llm, name

@@ -88,6 +88,15 @@ def test_over_long_input_is_refused_off_the_loop_with_little_of_it_read(embedder
     assert 0 < sum(read) < 100_000
 
 
+def test_a_query_is_tokenized_once_for_all_its_documents(reranker):
+    body = {"query": LONG * 10, "documents": list("abcdefghij"), "truncate_prompt_tokens": 8}
+    with mock.patch.object(
+        Tokenizer, "encode_each", autospec=True, side_effect=Tokenizer.encode_each
+    ) as encode:
+        reranker.post(RERANK, **body)
+    assert sum(body["query"] in call.args[1] for call in encode.call_args_list) == 1
+
+
 def test_the_tokens_of_a_request_are_limited(reranker, monkeypatch):
     monkeypatch.setattr("northbridge.server.limits.PROMPT_TOKENS", 100)
     error = refusal(reranker, RERANK, {"query": "word " * 40, "documents": ["a"] * 3})

@@ -12,6 +12,7 @@ from northbridge import LLM, PoolingParams
 from northbridge.errors import RequestError
 from tests.pooling import checkpoints as tiny
 from tests.pooling.checkpoints import QUERY, TEXTS
+from tests.support.serving import serving
 from tests.support.workers import worker_pids
 
 TOLERANCE = 1e-4
@@ -88,7 +89,7 @@ MODELS = {
     "qwen3 reranker by overrides": overridden_reranker,
     "qwen3 reranker converted": converted_reranker,
 }
-QUICK = {("xlm-r reranker", "ranks"), ("qwen3 embedding", "stages"), ("qwen3 reranker", "alone")}
+QUICK = {("xlm-r reranker", "ranks"), ("qwen3 embedding", "stages")}
 CASES = [
     pytest.param(model, layout, marks=() if (model, layout) in QUICK else further)
     for model in MODELS
@@ -127,8 +128,12 @@ def test_a_reranker_in_its_template_is_sentence_transformers(tmp_path):
     with start(tmp_path, max_model_len=80) as llm:
         assert_close(scores(llm, texts=documents, truncate_prompt_tokens=-1), theirs.predict(pairs))
         assert llm.score(QUERY, "new", use_tqdm=False)[0].num_cached_tokens > 0
-        with pytest.raises(RequestError, match="index 1: .* set truncate_prompt_tokens"):
+        with pytest.raises(RequestError, match=r"index 1: .* set truncate_prompt_tokens"):
             llm.score(QUERY, ["a", "the river " * 100])
+        with serving(llm.engine) as server:
+            body = {"text_1": QUERY, "text_2": "a", "instruction": "Other"}
+            [found] = server.post("/score", **body)["data"]
+        assert_close(found["score"], theirs.predict((QUERY, "a"), prompt="Other"))
         with pytest.raises(RequestError, match="leaves a text out"):
             llm.score(QUERY, "a", chat_template="{{ messages[0].content }}")
 

@@ -130,7 +130,7 @@ def read_pooling(
             FETCH_AGAIN,
         ) from None
     pooling = _with_pooler_config(pooling, config.pooler_config)
-    _check(pooling, raw, is_encoder)
+    _check(pooling, raw, architecture, is_encoder)
     return pooling
 
 
@@ -211,10 +211,13 @@ def _named_tokens(source: ModelSource, raw: Fields) -> tuple[int, ...]:
             f"classifier_from_token needs a readable tokenizer.json, which {source.name} lacks.",
             "Pass --tokenizer with a model that has the same tokenizer.",
         ) from None
-    for name in names:
-        if not isinstance(name, str) or tokenizer.token_to_id(name) is None:
+    tokens = []
+    for name in reversed(names):
+        token = tokenizer.token_to_id(str(name))
+        if token is None:
             raise NorthbridgeError(f"classifier_from_token has {name!r}, not a token.", remedy)
-    return tuple(tokenizer.token_to_id(name) for name in reversed(names))
+        tokens.append(token)
+    return tuple(tokens)
 
 
 # sentence-transformers' files
@@ -376,14 +379,14 @@ def _with_pooler_config(pooling: Pooling, settings: Fields) -> Pooling:
     return replace(pooling, method=_method_asked(settings) or pooling.method)
 
 
-def _check(pooling: Pooling, raw: Fields, is_encoder: bool) -> None:
+def _check(pooling: Pooling, raw: Fields, architecture: str, is_encoder: bool) -> None:
     text = {**raw, **(raw.get("text_config") or {})}
     if pooling.task == "score" and not pooling.score_tokens:
         # transformers leaves its default of two labels out of config.json.
         labels = raw.get("num_labels") or len(raw.get("id2label") or ()) or 2
         if labels != 1:
             raise NorthbridgeError(
-                f"The model sorts texts into {labels} classes, and only one score is supported.",
+                f"This {architecture} has {labels} classes, and only one score is supported.",
                 "Choose a reranker or an embedding model.",
             )
     if pooling.score_tokens:

@@ -217,19 +217,30 @@ class _Encoder:
 
     def prompts(self, inputs: Sequence[tuple[Any, ...]]) -> list[Prompt]:
         prompts: list[Prompt] = []
+        known: dict[str, list[int]] = {}
         tokens, most = 0, self._options.most_tokens
         # In groups, so that the first input which is too long ends the work.
         for group in _groups(map(self._written_out, inputs)):
-            short = dict.fromkeys(text for each in group for text in each if _is_short_text(text))
-            known = dict(zip(short, self._encode_each(list(short)), strict=True))
+            known = self._encode_group(group, known)
             for each in group:
                 with naming_prompt(len(prompts), len(inputs)):
                     prompts.append(self._prompt(each, known, len(inputs[len(prompts)])))
-                tokens += len(prompts[-1])
+                # A template repeats the query for each document, so what is cut off counts too.
+                in_template = self._render and isinstance(each[0], str)
+                tokens += len(known[each[0]] if in_template else prompts[-1])
             if most is not None and tokens > most:
                 cause = f"The inputs have over {most} tokens together. Send fewer at a time."
                 raise RequestError(cause, self._field)
         return prompts
+
+    def _encode_group(
+        self, group: list[tuple[Any, ...]], before: dict[str, list[int]]
+    ) -> dict[str, list[int]]:
+        """Its short texts, and those that the group before had too, as a shared query."""
+        texts = dict.fromkeys(text for each in group for text in each if isinstance(text, str))
+        known = {text: before[text] for text in texts if text in before}
+        short = [text for text in texts if text not in known and len(text) <= _CHARACTERS_AT_ONCE]
+        return known | dict(zip(short, self._encode_each(short), strict=True))
 
     def _written_out(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
         """With the model's prompt, or in its template."""
@@ -284,7 +295,10 @@ class _Encoder:
         """`count` is how many texts it had before any template."""
         if not isinstance(given[0], str):
             return self._from_ids(given[0])
-        texts = [known[text] if text in known else self._encode_long(text) for text in given]
+        for text in given:
+            if text not in known:
+                known[text] = self._encode_long(text)
+        texts = [known[text] for text in given]
         if self._render:
             frame = self._frame_of_template(count)
             if len(texts[0]) <= self._limit:
@@ -344,15 +358,11 @@ class _Encoder:
                     'with the roles "query" and "document". Pass another with --chat-template.',
                     self._field,
                 )
-            first, second = self._encode_each(written)
+            first, second = map(self._encode_long, written)
             before = _common_start(first, second)
             after = _common_start(first[::-1], second[::-1])[::-1]
             self._template_frame = Frame([before, after], [[], []], [0])
         return self._template_frame
-
-
-def _is_short_text(value: Any) -> bool:
-    return isinstance(value, str) and len(value) <= _CHARACTERS_AT_ONCE
 
 
 def _groups(inputs: Iterable[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:

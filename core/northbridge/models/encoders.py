@@ -48,6 +48,7 @@ class Bert(Family):
         "rms_norm_eps": 1e-12,
         "type_vocab_size": 2,
         "position_embedding_type": "absolute",
+        "torch_dtype": "float32",  # Configs that do not say are older than any other choice.
     }
     ignored = ("attention_probs_dropout_prob", "hidden_dropout_prob")
     unsupported = {"is_decoder": "causal attention"}

@@ -116,7 +116,7 @@ class EmbeddingCall(PoolingCall):
         super().__init__(service, request, job)
         self._packed_as = None
         if request.encoding_format == "base64":
-            order = ">" if request.endianness == "big" else "<"
+            order = request.endianness or "little"
             self._packed_as = np.dtype(request.embed_dtype or "float32").newbyteorder(order)
 
     def write(self, results: Floats) -> bytes:

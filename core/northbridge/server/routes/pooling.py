@@ -41,12 +41,13 @@ class PooledAnswer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call, service = self._call, self._call.service
-        rows: dict[int, Floats | None] = {}
+        rows: dict[int, Floats] = {}
         # Leaving the stream, also by being cancelled, aborts what is unfinished.
         most_waiting = service.config.max_num_queued_reqs
         with service.engine.start(call.requests, max_waiting=most_waiting) as stream:
             try:
                 async for delta in stream:
+                    assert delta.pooled is not None
                     rows[delta.index] = delta.pooled
             finally:
                 self._note_outcome(stream)
@@ -54,7 +55,7 @@ class PooledAnswer(Response):
         def write() -> bytes:
             return call.write(call.job.finish(np.array([rows[index] for index in sorted(rows)])))
 
-        values = np.size(rows[0]) * len(rows) + call.usage["prompt_tokens"]
+        values = rows[0].size * len(rows) + call.usage["prompt_tokens"]
         if values <= _QUICK_VALUES:
             body = write()
         else:
