@@ -19,6 +19,7 @@ from northbridge.planning.planner import make_plan
 from northbridge.planning.problems import Unplannable
 from northbridge.registry import installed
 from northbridge.workers.synthetic import synthetic_batch
+from tests.pooling.checkpoints import tiny_encoder
 from tests.support.graph_compiler import PAGE_SIZE
 from tests.support.sampled import every
 from tests.support.tiny import random_tokens, tiny_model
@@ -119,3 +120,17 @@ def test_any_batch_within_the_limits_pads_to_a_warm_shape(seed):
         assert max(padded.lengths) <= min(bounds.padded_context, shape.table_width * page_size)
         table = table_array(padded.page_tables[0], shape.sequences)
         assert table.shape[1] == shape.table_width and not table[len(counts) :].any()
+
+
+@pytest.mark.vendors
+@pytest.mark.parametrize("method", ["CLS", "MEAN"])
+def test_an_encoder_meets_only_warm_shapes(graph_device, tmp_path, method):
+    folder, texts = tiny_encoder(tmp_path), ["the river", "a bridge crosses the north", "Hello"]
+    settings = {"max_model_len": 32, "pooler_config": {"pooling_type": method}}
+    vectors = []
+    for device in ("graph", "reference"):
+        with start(folder, device=device, **settings) as llm:
+            vectors.append([each.outputs.embedding for each in llm.embed(texts, use_tqdm=False)])
+            assert llm.engine.stats().restarts == 0
+    for padded, plain in zip(*vectors, strict=True):
+        assert padded == pytest.approx(plain, abs=1e-5)

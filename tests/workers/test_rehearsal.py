@@ -7,6 +7,7 @@ import pytest
 from northbridge.checkpoint.source import ModelSource
 from northbridge.errors import NorthbridgeError
 from northbridge_conformance.kernels.registry import INTERFACES
+from tests.pooling.checkpoints import tiny_encoder
 from tests.support.sampled import every
 from tests.support.tiny import tiny_model
 from tests.support.workers import assert_like_transformers, our_workers, planting, start
@@ -48,10 +49,13 @@ USERS = {
     "nemotron_h": ["state_space"],
     "deepseek_v32": ["latent_attention", "indexer"],
 }
+AN_ENCODERS = ["encoder_attention", "adapter"]
 
 
 def test_a_wrong_kernel_is_planted_for_every_interface():
-    assert {name for names in USERS.values() for name in names} == set(INTERFACES)
+    assert {name for names in USERS.values() for name in names} | set(AN_ENCODERS) == set(
+        INTERFACES
+    )
 
 
 @pytest.mark.parametrize("family", every(5, USERS))
@@ -60,6 +64,18 @@ def test_kernels_with_wrong_numbers_are_named_and_replaced(family, tmp_path, cap
     with planting(" ".join(faults)), start(folder, device="planted") as llm:
         assert kernels(llm) == {"reference"}
         assert_like_transformers(llm, folder)
+    assert_each_is_named(faults, caplog)
+
+
+def test_wrong_kernels_for_encoders_and_adapters_are_named_and_replaced(tmp_path, caplog):
+    folder, faults = tiny_encoder(tmp_path), [f"wrong-{name}" for name in AN_ENCODERS]
+    settings = {"device": "planted", "enable_lora": True, "max_model_len": 32}
+    with planting(" ".join(faults)), start(folder, **settings) as llm:
+        assert kernels(llm) == {"reference"}
+    assert_each_is_named(faults, caplog)
+
+
+def assert_each_is_named(faults, caplog):
     reports = warnings(caplog)
     assert len(reports) == len(faults)
     for fault in faults:
