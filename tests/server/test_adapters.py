@@ -43,11 +43,10 @@ def adapted(llm):
 
 
 def score(server, name):
-    reply = server.completions.create(
-        model=name, prompt=PROMPT, max_tokens=0, echo=True, logprobs=0
-    )
-    assert reply.model == name
-    return pytest.approx(sum(reply.choices[0].logprobs.token_logprobs[1:]), abs=0.01)
+    fields = {"prompt": PROMPT, "max_tokens": 0, "echo": True, "logprobs": 0}
+    reply = server.post("/v1/completions", model=name, **fields)
+    assert reply["model"] == name
+    return pytest.approx(sum(reply["choices"][0]["logprobs"]["token_logprobs"][1:]), abs=0.01)
 
 
 def test_a_request_picks_its_adapter_on_every_protocol(llm, adapted, written):

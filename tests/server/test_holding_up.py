@@ -16,7 +16,7 @@ import pytest
 
 from northbridge.engine.text.tokenizer import encode_within
 from northbridge.server import limits
-from tests.support.serving import MODEL, USER, serving, wait_until
+from tests.support.serving import MODEL, POOLING_ROUTES, USER, serving, wait_until
 
 TEXT = "/v1/completions"
 OPEN_ROUTES = {"/health", "/live", "/ping", "/load", "/version", "/metrics"}
@@ -41,7 +41,8 @@ def test_the_key_guards_every_route_that_is_not_a_probe(engine):
             for wrong in (b"Bearer on", b"Bearer ", b"Basic one", b"Bearer \xff"):
                 assert status({"authorization": wrong.strip()}) == refused, path
             assert status({}) == refused, path
-            assert status({"authorization": "bearer two"}) == status({"x-api-key": "one"}) == 200
+            let_in = 400 if path in POOLING_ROUTES else 200
+            assert status({"authorization": "bearer two"}) == status({"x-api-key": "one"}) == let_in
 
 
 def test_cors_and_request_ids(engine):

@@ -211,6 +211,13 @@ def test_the_largest_image_fits_in_a_body_and_no_log_line_has_its_data(seeing, c
     assert CUT_URL[22:42] not in caplog.text + refused.text
 
 
+def test_a_document_that_holds_an_images_data_is_refused_as_a_file(seeing):
+    image = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
+    document = {"type": "document", "source": {"type": "content", "content": [image]}}
+    reply = seeing.http.post("/v1/messages/count_tokens", json={"messages": asking(document)})
+    assert reply.status_code == 400 and "type 'document'" in reply.text
+
+
 def in_background(seeing, url, count, **more):
     """Sends so many requests, and gives the futures of their replies."""
     body = {"messages": asking(by_url(url)), "max_tokens": 1, **more}

@@ -12,7 +12,7 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
-from tests.support.serving import TIDE_SCHEMA, USER, serving
+from tests.support.serving import POOLING_ROUTES, TIDE_SCHEMA, USER, serving
 
 CHECKS = [
     not_a_server_error,
@@ -44,7 +44,7 @@ def description(server):
 def test_every_route_is_described(description, server):
     description.validate()
     posts = {path for path, item in description.raw_schema["paths"].items() if "post" in item}
-    assert posts == {*VALID, "/ping", "/reset_prefix_cache"}
+    assert posts == {*VALID, *POOLING_ROUTES, "/ping", "/reset_prefix_cache"}
     for path, item in description.raw_schema["paths"].items():
         if "get" in item:
             parameters = {"model": "alias"} if "{model}" in path else None

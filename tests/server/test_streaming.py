@@ -7,6 +7,7 @@ import socket
 import pytest
 
 from northbridge.engine.stream import Delta
+from northbridge.server.chatting import render
 from northbridge.server.protocols.chat import ChatGeneration
 from northbridge.server.protocols.chat_request import ChatRequest
 from northbridge.server.protocols.completions import CompletionGeneration, CompletionRequest
@@ -17,11 +18,15 @@ from tests.support.serving import USER, says
 WORDS = 'A "quoted" 100%s\\ tide at Cádiz.'
 
 
+def chat_generation(service, request):
+    return ChatGeneration(service, request, render(service, request.to_conversation()))
+
+
 @pytest.mark.parametrize(
     ("protocol", "shape", "body"),
     [
         (CompletionGeneration, CompletionRequest, {"prompt": "a"}),
-        (ChatGeneration, ChatRequest, {"messages": USER}),
+        (chat_generation, ChatRequest, {"messages": USER}),
     ],
 )
 def test_a_chunk_of_text_is_what_the_encoder_would_write(engine, protocol, shape, body):

@@ -18,6 +18,7 @@ from northbridge.server.settings import ServerConfig
 
 MODEL = "org/tiny"
 USER = [{"role": "user", "content": "Hello there!"}]
+POOLING_ROUTES = ("/v1/embeddings", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank")
 TIDE_SCHEMA = {
     "type": "object",
     "properties": {"port": {"$ref": "#/$defs/port"}, "days": {"enum": [1, 2, 3]}},

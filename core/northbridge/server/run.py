@@ -54,6 +54,7 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig) -> int:
         cleanup.callback(server.stop)
 
         from northbridge.engine.engine import Engine
+        from northbridge.pooled import check_pooling_template
 
         engine = Engine(
             engine_config,
@@ -61,6 +62,7 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig) -> int:
             on_phase=server.status.enter,
         )
         cleanup.callback(engine.close)
+        check_pooling_template(engine)
         # Else each full collection walks all of torch and transformers, and every stream stutters.
         gc.collect()
         gc.freeze()

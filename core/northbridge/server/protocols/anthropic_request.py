@@ -215,5 +215,7 @@ def _as_text(block: Any) -> Any:
     if source.get("type") == "text":
         return "\n".join(str(text) for text in (block.get("title"), source.get("data")) if text)
     if source.get("type") == "content" or kind == "search_result":
-        return json.dumps(block, ensure_ascii=False)
+        text = json.dumps(block, ensure_ascii=False)
+        # With an image's data in it, it is a file: that data must reach neither prompt nor log.
+        return block if '"type": "base64"' in text else text
     return block
