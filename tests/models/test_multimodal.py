@@ -71,6 +71,8 @@ def test_the_text_model_matches_transformers(tmp_path, family):
     with torch.no_grad():
         expected = model.eval()(torch.tensor([TOKENS]), use_cache=False).logits[0].log_softmax(-1)
     ranks = Ranks(plan_for(tmp_path, dtype="float32", tensor_parallel_size=3))
-    assert (ranks.plan.family, ranks.plan.notices) == (family, ())
+    # It has no image processor's files.
+    (notice,) = ranks.plan.notices
+    assert ranks.plan.family == family and notice.startswith("Only text is served.")
     assert (ranks.logprobs(TOKENS) - expected).abs().max() < 2e-4
     assert_holds_what_was_planned(ranks)

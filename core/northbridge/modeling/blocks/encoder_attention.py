@@ -32,12 +32,14 @@ class EncoderAttention:
         qkv: Sequence[str] = ("q_proj", "k_proj", "v_proj"),
         output: str = "o_proj",
         bias: bool = False,
+        may_idle: bool = False,
     ) -> None:
         """`qkv` is three modules, or one that holds them all.
 
         `norms` are for each head of the queries, the keys and the values.
+        With `may_idle` its heads do not limit the number of ranks, as a tower's must not.
         """
-        shares = b.split_heads(heads.query, heads.kv, may_idle=True)
+        shares = b.split_heads(heads.query, heads.kv, may_idle=may_idle)
         q_rows, kv_rows = shares.query.times(heads.size), shares.kv.times(heads.size)
         self.segments, self.head_size, self.norms = segments, heads.size, norms
         self.project = b.fused_linear(

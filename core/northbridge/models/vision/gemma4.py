@@ -156,6 +156,7 @@ class Gemma4Tower(_Gemma4Base):
             norms=norms,
             qkv=["q_proj.linear", "k_proj.linear", "v_proj.linear"],
             output="o_proj.linear",
+            may_idle=True,
         )
 
     def final_norm(self, b: Builder) -> None:

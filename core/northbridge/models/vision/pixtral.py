@@ -88,7 +88,12 @@ class PixtralTower(PatchTower):
         return DecoderLayer(
             attention_norm=Norm(b.at("attention_norm"), hidden, _EPS),
             attention=EncoderAttention(
-                b.at("attention"), hidden, self.heads, segments=self.patching.whole, rope=self.rope
+                b.at("attention"),
+                hidden,
+                self.heads,
+                segments=self.patching.whole,
+                rope=self.rope,
+                may_idle=True,
             ),
             mlp_norm=Norm(b.at("ffn_norm"), hidden, _EPS),
             mlp=GatedMlp(b.at("feed_forward"), hidden, width, self.vision.activation()),

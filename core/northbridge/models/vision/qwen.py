@@ -100,6 +100,7 @@ class QwenTower(PatchTower):
             rope=self.rope,
             qkv=["qkv"],
             output="proj",
+            may_idle=True,
             bias=True,
         )
 

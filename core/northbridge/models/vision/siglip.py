@@ -81,6 +81,7 @@ class Siglip(PatchTower):
                 vision.heads(),
                 segments=self.patching.whole,
                 output="out_proj",
+                may_idle=True,
                 bias=True,
             ),
             mlp_norm=self._norm(b.at("layer_norm2")),
