@@ -26,7 +26,12 @@ ALLOWED_DIFFERENCE = 0.02
 
 def smallest_plan(folder: Path, hardware: str) -> Plan:
     def plan(cards: int) -> Plan:
-        config = EngineConfig(model=str(folder), hardware=hardware, tensor_parallel_size=cards)
+        config = EngineConfig(
+            model=str(folder),
+            hardware=hardware,
+            tensor_parallel_size=cards,
+            language_model_only=True,
+        )
         return make_plan(config, installed())
 
     for cards in CARD_COUNTS[:-1]:

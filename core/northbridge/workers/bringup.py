@@ -120,7 +120,8 @@ class Bringup:
         cache = "The cache"
         if self._config.data_parallel_size > 1:
             cache += f" of replica {self._replica}"
-        logger.info("Rehearsal passed. %s has room for %s tokens.", cache, f"{tokens:,}")
+        room = "" if plan.is_encoder else f" {cache} has room for {tokens:,} tokens."
+        logger.info("Rehearsal passed.%s", room)
         self.plan = plan
 
     def load(self) -> None:
