@@ -83,12 +83,17 @@ class PixtralTower(PatchTower):
         norm = Norm(b.at("ln_pre"), hidden, _EPS)
         return lambda step: norm(convolve(step))
 
-    def layer(self, b: Builder, index: int) -> Layer:
+    def encoder_layer(self, b: Builder, index: int) -> Layer:
         hidden, width = self.hidden_size, self.vision.size("intermediate_size")
         return DecoderLayer(
             attention_norm=Norm(b.at("attention_norm"), hidden, _EPS),
             attention=EncoderAttention(
-                b.at("attention"), hidden, self.heads, segments=self.patching.whole, rope=self.rope
+                b.at("attention"),
+                hidden,
+                self.heads,
+                segments=self.patching.whole,
+                rope=self.rope,
+                may_idle=True,
             ),
             mlp_norm=Norm(b.at("ffn_norm"), hidden, _EPS),
             mlp=GatedMlp(b.at("feed_forward"), hidden, width, self.vision.activation()),

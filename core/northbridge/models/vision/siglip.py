@@ -70,7 +70,7 @@ class Siglip(PatchTower):
 
         return embed
 
-    def layer(self, b: Builder, index: int) -> Layer:
+    def encoder_layer(self, b: Builder, index: int) -> Layer:
         vision, hidden = self.vision, self.hidden_size
         width, activation = vision.size("intermediate_size"), vision.mlp_activation()
         return DecoderLayer(
@@ -81,6 +81,7 @@ class Siglip(PatchTower):
                 vision.heads(),
                 segments=self.patching.whole,
                 output="out_proj",
+                may_idle=True,
                 bias=True,
             ),
             mlp_norm=self._norm(b.at("layer_norm2")),
