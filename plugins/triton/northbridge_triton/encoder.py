@@ -118,13 +118,25 @@ class SdpaEncoderAttention(EncoderAttentionKernel):
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, host_starts: Sequence[int]
     ) -> Tensor:
+        packs = list(_packs(host_starts, PACKED_TOKENS))
+        out = self._attend_packs(q, k, v, starts, packs)
+        some_share = len(packs) < len(host_starts) - 1
+        # A mask does not hold back a NaN or an infinity, so one text's would spoil its whole pack.
+        if some_share and out.amax().isnan():
+            del out
+            return self._attend_packs(q, k, v, starts, _packs(host_starts, 0))
+        return out
+
+    def _attend_packs(
+        self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, packs: Iterable[tuple[slice, int]]
+    ) -> Tensor:
         tokens = torch.arange(len(q), dtype=starts.dtype, device=self.device)
         owners = torch.bucketize(tokens, starts, right=True)
         out = q.new_empty(q.shape)
         # [KV heads, tokens, group, size]: a KV head's queries are rows of one product.
         q, results = (t.unflatten(1, (self.spec.kv_heads, -1)).transpose(0, 1) for t in (q, out))
         k, v = k.transpose(0, 1), v.transpose(0, 1)
-        for rows, segments in _packs(host_starts):
+        for rows, segments in packs:
             apart = owners[rows] if segments > 1 else None
             at_once = max(1, MAX_KEY_ELEMENTS // ((rows.stop - rows.start) * self.spec.head_size))
             for first in range(0, len(k), at_once):
@@ -149,10 +161,10 @@ class SdpaEncoderAttention(EncoderAttentionKernel):
             out[:, rows] = result[0].unflatten(1, (-1, group))
 
 
-def _packs(starts: Sequence[int]) -> Iterator[tuple[slice, int]]:
+def _packs(starts: Sequence[int], most_tokens: int) -> Iterator[tuple[slice, int]]:
     """The tokens of one long segment or of several short ones, and the number of those."""
     first, last = 0, len(starts) - 1
     for end in range(1, last + 1):
-        if end == last or starts[end + 1] - starts[first] > PACKED_TOKENS:
+        if end == last or starts[end + 1] - starts[first] > most_tokens:
             yield slice(starts[first], starts[end]), end - first
             first = end
