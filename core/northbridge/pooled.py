@@ -15,16 +15,14 @@ from northbridge.engine.engine import Engine
 from northbridge.engine.pooling import (
     PoolingJob,
     PoolingParams,
-    Render,
-    Side,
-    Tokenizing,
     check_pairs,
     embedding_job,
     require_pooling,
     scoring_job,
 )
+from northbridge.engine.pooling_prompts import PromptMaker, Render, Side, Tokenizing
 from northbridge.engine.progress import gather
-from northbridge.errors import RequestError, naming_prompt
+from northbridge.errors import Refusal, RequestError, naming_prompt
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Output = TypeVar("Output")
@@ -162,6 +160,21 @@ def pooling_template(engine: Engine, override: str | None = None) -> Render | No
     elif override is None:
         return None
     return ChatTemplate(engine.require_tokenizer().hf, override).render
+
+
+def check_pooling_template(engine: Engine) -> None:
+    """Raises Refusal for a template with which every request would fail."""
+    pooling = engine.plan.pooling
+    if pooling is None or engine.tokenizer is None:
+        return
+    render = pooling_template(engine)
+    if render is None:
+        return
+    texts = 2 if pooling.task == "score" else 1
+    try:
+        PromptMaker(engine, pooling, None, Tokenizing(), render).frame_of_template(texts)
+    except RequestError as error:
+        raise Refusal([error.cause]) from None
 
 
 def _inputs(prompts: Any) -> list[Any]:

@@ -9,7 +9,8 @@ import pytest
 import safetensors.torch
 
 from northbridge import LLM, PoolingParams
-from northbridge.errors import RequestError
+from northbridge.errors import Refusal, RequestError
+from northbridge.pooled import check_pooling_template
 from tests.pooling import checkpoints as tiny
 from tests.pooling.checkpoints import QUERY, TEXTS
 from tests.support.serving import serving
@@ -136,6 +137,10 @@ def test_a_reranker_in_its_template_is_sentence_transformers(tmp_path):
         assert_close(found["score"], theirs.predict((QUERY, "a"), prompt="Other"))
         with pytest.raises(RequestError, match="leaves a text out"):
             llm.score(QUERY, "a", chat_template="{{ messages[0].content }}")
+        check_pooling_template(llm.engine)
+        llm.engine.tokenizer.hf.chat_template = "{{ messages[-1].content }}"
+        with pytest.raises(Refusal, match="leaves a text out"):
+            check_pooling_template(llm.engine)
 
 
 @further

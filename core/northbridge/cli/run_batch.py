@@ -51,8 +51,10 @@ def run(args: argparse.Namespace) -> int:
         engine = None
         if any(line.problem is None for line in left):
             from northbridge.engine.engine import Engine
+            from northbridge.pooled import check_pooling_template
 
             engine = cleanup.enter_context(contextlib.closing(Engine(engine_config)))
+            check_pooling_template(engine)
         bar = tqdm(total=len(lines), initial=len(answered), desc="Answering", unit="request")
         results = _Results(output, cleanup.enter_context(bar))
         for line in left:

@@ -1,34 +1,22 @@
-"""From texts and pairs to prompts, and from what the model gives for them to vectors and scores.
+"""The prompts that embeddings and scores need, and how they follow from the model's results."""
 
-Texts are tokenized and truncated as sentence-transformers does it.
-"""
-
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from northbridge.checkpoint.pooling import Pooling, Templating
+from northbridge.checkpoint.pooling import Pooling
 from northbridge.config.arguments import refuses_by_name
 from northbridge.engine.adapters import Adapter
 from northbridge.engine.engine import Engine
+from northbridge.engine.pooling_prompts import PromptMaker, Render, Tokenizing
 from northbridge.engine.prompt import Prompt
-from northbridge.engine.request import Request, token_array
-from northbridge.engine.text.tokenizer import Frame, encode_within
-from northbridge.errors import ContextOverflow, RequestError, naming_prompt
+from northbridge.engine.request import Request
+from northbridge.errors import RequestError
 
 Floats = NDArray[np.float32]
-Side = Literal["left", "right"]
-Render = Callable[..., str]
-"""A chat template: from messages and variables to a text."""
-
-_CHARACTERS_AT_ONCE = 2**15
-_FOREIGN_IDS = (
-    "They may be another tokenizer's. LangChain's OpenAIEmbeddings sends tiktoken's ids unless "
-    "it is given check_embedding_ctx_length=False."
-)
 
 
 @refuses_by_name
@@ -44,18 +32,6 @@ class PoolingParams:
     """The older name of `use_activation`, for embeddings."""
     truncate_prompt_tokens: int | None = None
     """The most tokens to keep, or -1 for the context. With None, a longer input is refused."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tokenizing:
-    truncation_side: Side = "right"
-    add_special_tokens: bool = True
-    instruction: str | None = None
-    """Replaces the model's own prompt in its template."""
-    most_tokens: int | None = None
-    """Of all inputs together."""
-    field: str = "prompt"
-    """What an error about an input blames."""
 
 
 @dataclass(frozen=True)
@@ -91,8 +67,8 @@ def embedding_job(
         raise RequestError(cause, "model")
     dimensions = _dimensions(params, pooling, engine.plan.hidden_size)
     normalizes = _uses_activation(params, pooling)
-    encoder = _Encoder(engine, pooling, params, tokenizing, render)
-    prompts = encoder.prompts([(each,) for each in inputs])
+    maker = PromptMaker(engine, pooling, params.truncate_prompt_tokens, tokenizing, render)
+    prompts = maker.prompts([(each,) for each in inputs])
 
     def finish(rows: Floats) -> Floats:
         return _normalized(rows[:, :dimensions]) if normalizes else rows[:, :dimensions]
@@ -113,7 +89,7 @@ def scoring_job(
     pooling = require_pooling(engine)
     check_pairs(len(queries), len(documents), tokenizing.field)
     query_of = [index % len(queries) for index in range(len(documents))]
-    encoder = _Encoder(engine, pooling, params, tokenizing, render)
+    maker = PromptMaker(engine, pooling, params.truncate_prompt_tokens, tokenizing, render)
     parts: list[tuple[int, ...]]
 
     if pooling.task == "embed":
@@ -123,7 +99,7 @@ def scoring_job(
             vectors = _normalized(rows[:, :dimensions])
             return (vectors[: len(documents)] * vectors[len(documents) :]).sum(1)
 
-        prompts = encoder.prompts([(text,) for text in (*documents, *queries)])
+        prompts = maker.prompts([(text,) for text in (*documents, *queries)])
         parts = [(len(documents) + query, index) for index, query in enumerate(query_of)]
         return PoolingJob(prompts, cosines, parts, tokenizing.field)
 
@@ -138,7 +114,7 @@ def scoring_job(
 
     pairs = [(queries[query], text) for query, text in zip(query_of, documents, strict=True)]
     parts = [(index,) for index in range(len(pairs))]
-    return PoolingJob(encoder.prompts(pairs), scores, parts, tokenizing.field)
+    return PoolingJob(maker.prompts(pairs), scores, parts, tokenizing.field)
 
 
 def check_pairs(queries: int, documents: int, field: str) -> None:
@@ -185,226 +161,3 @@ def _uses_activation(params: PoolingParams, pooling: Pooling) -> bool:
 
 def _normalized(rows: Floats) -> Floats:
     return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
-
-
-class _Encoder:
-    """Makes one call's prompts. An input is a text, token ids, or a query and a document."""
-
-    def __init__(
-        self,
-        engine: Engine,
-        pooling: Pooling,
-        params: PoolingParams,
-        tokenizing: Tokenizing,
-        render: Render | None,
-    ) -> None:
-        self._engine, self._pooling, self._options = engine, pooling, tokenizing
-        self._render, self._field = render, tokenizing.field
-        self._limit = engine.plan.max_model_len
-        self._side: Side | None = None
-        """From which end an input that is over the limit is cut. With None it is refused."""
-        keep = params.truncate_prompt_tokens
-        if keep is not None:
-            if type(keep) is not int or not (keep == -1 or 0 < keep <= self._limit):
-                name = "truncate_prompt_tokens"
-                raise RequestError(f"{name} must be -1, or from 1 to {self._limit}.", name)
-            self._limit = self._limit if keep == -1 else keep
-            self._side = tokenizing.truncation_side
-        if tokenizing.instruction is not None and render is None:
-            cause = "instruction needs a template, and this model uses none. Put it in the query."
-            raise RequestError(cause, "instruction")
-        self._template_frame: Frame | None = None
-
-    def prompts(self, inputs: Sequence[tuple[Any, ...]]) -> list[Prompt]:
-        prompts: list[Prompt] = []
-        known: dict[str, list[int]] = {}
-        tokens, most = 0, self._options.most_tokens
-        # In groups, so that the first input which is too long ends the work.
-        for group in _groups(map(self._written_out, inputs)):
-            known = self._encode_group(group, known)
-            for each in group:
-                with naming_prompt(len(prompts), len(inputs)):
-                    prompts.append(self._prompt(each, known, len(inputs[len(prompts)])))
-                # A template repeats the query for each document, so what is cut off counts too.
-                in_template = self._render and isinstance(each[0], str)
-                tokens += len(known[each[0]] if in_template else prompts[-1])
-            if most is not None and tokens > most:
-                cause = f"The inputs have over {most} tokens together. Send fewer at a time."
-                raise RequestError(cause, self._field)
-        return prompts
-
-    def _encode_group(
-        self, group: list[tuple[Any, ...]], before: dict[str, list[int]]
-    ) -> dict[str, list[int]]:
-        """Its short texts, and those that the group before had too, as a shared query."""
-        texts = dict.fromkeys(text for each in group for text in each if isinstance(text, str))
-        known = {text: before[text] for text in texts if text in before}
-        short = [text for text in texts if text not in known and len(text) <= _CHARACTERS_AT_ONCE]
-        return known | dict(zip(short, self._encode_each(short), strict=True))
-
-    def _written_out(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
-        """With the model's prompt, or in its template."""
-        if not isinstance(given[0], str):
-            return given
-        if self._render:
-            texts = [self._in_template(given)]
-        else:
-            texts = [self._pooling.prompt + given[0], *given[1:]]
-        if self._pooling.lower_case:
-            texts = [text.lower() for text in texts]
-        return tuple(texts)
-
-    def _in_template(self, texts: Sequence[str]) -> str:
-        assert self._render is not None
-        templating = self._pooling.templating or Templating()
-        variables = {"add_generation_prompt": False, **templating.variables}
-        roles = ("query", "document") if len(texts) == 2 else ("user",)
-        turns = list(zip(roles, texts, strict=True))
-        if self._options.instruction:
-            variables["instruction"] = self._options.instruction
-        if prompt := self._options.instruction or self._pooling.prompt:
-            turns.insert(0, ("system", prompt))
-        messages = []
-        for role, text in turns:
-            content = [{"type": "text", "text": text}] if templating.in_parts else text
-            messages.append({"role": role, "content": content})
-        try:
-            return self._render(messages, **variables)
-        except RequestError as error:
-            raise RequestError(error.cause, self._field) from None
-
-    def _encode_each(self, texts: list[str]) -> list[list[int]]:
-        if not texts:
-            return []
-        tokenizer = self._engine.require_tokenizer(self._field)
-        try:
-            return tokenizer.encode_each(texts, add_special_tokens=False)
-        except RequestError as error:
-            raise RequestError(error.cause, self._field) from None
-
-    def _encode_long(self, text: str) -> list[int]:
-        tokenizer = self._engine.require_tokenizer(self._field)
-        try:
-            return encode_within(
-                tokenizer, text, self._limit, self._field, add_special_tokens=False, cut=self._side
-            )
-        except ContextOverflow as error:
-            raise _too_long(self._limit, error.tokens, self._field, at_least=True) from None
-
-    def _prompt(self, given: tuple[Any, ...], known: dict[str, list[int]], count: int) -> Prompt:
-        """`count` is how many texts it had before any template."""
-        if not isinstance(given[0], str):
-            return self._from_ids(given[0])
-        for text in given:
-            if text not in known:
-                known[text] = self._encode_long(text)
-        texts = [known[text] for text in given]
-        if self._render:
-            frame = self._frame_of_template(count)
-            if len(texts[0]) <= self._limit:
-                return Prompt(texts[0])
-            return self._framed(frame, [_inside(frame, texts[0])])
-        tokenizer = self._engine.require_tokenizer(self._field)
-        frame = tokenizer.pair_frame if count == 2 else tokenizer.text_frame
-        if not self._options.add_special_tokens:
-            nothing: list[list[int]] = [[]] * (count + 1)
-            frame = Frame(nothing, nothing, frame.text_types)
-        return self._framed(frame, texts)
-
-    def _from_ids(self, given: Sequence[int]) -> Prompt:
-        """Nothing is added. Ids that lack the special tokens are most likely not this model's."""
-        frame, tokenizer = Frame([[], []], [[], []], [0]), self._engine.tokenizer
-        if tokenizer and self._options.add_special_tokens and not self._render:
-            frame = tokenizer.text_frame
-        try:
-            ids = token_array(given, self._engine.plan.vocab_size, self._field).tolist()
-        except RequestError as error:
-            raise RequestError(f"{error.cause} {_FOREIGN_IDS}", self._field) from None
-        text = _inside(frame, ids)
-        if frame.ids([text]) != ids:
-            before, after = frame.marks
-            raise RequestError(
-                f"The token ids lack this model's special tokens, {before} before a text and "
-                f"{after} after it. {_FOREIGN_IDS} To use them as they are, set "
-                "add_special_tokens to false.",
-                self._field,
-            )
-        return self._framed(frame, [text])
-
-    def _framed(self, frame: Frame, texts: list[list[int]]) -> Prompt:
-        room, lengths = self._limit - frame.size, [len(text) for text in texts]
-        if sum(lengths) > room:
-            if self._side is None:
-                raise _too_long(self._limit, frame.size + sum(lengths), self._field)
-            if room < len(texts):
-                name, least = "truncate_prompt_tokens", frame.size + len(texts)
-                raise RequestError(f"{name} must be at least {least} for this model.", name)
-            kept = zip(texts, _longest_first(lengths, room), strict=True)
-            if self._side == "left":
-                texts = [text[len(text) - length :] for text, length in kept]
-            else:
-                texts = [text[:length] for text, length in kept]
-        token_types = frame.token_types(texts) if self._engine.plan.is_encoder else None
-        return Prompt(frame.ids(texts), token_types=token_types)
-
-    def _frame_of_template(self, count: int) -> Frame:
-        """What the template writes before and after the texts, which truncation must keep."""
-        if self._template_frame is None:
-            probes = ["alpha one", "bravo two"][:count], ["3 charlie", "4 delta"][:count]
-            written = [self._written_out(tuple(probe))[0] for probe in probes]
-            if not all(text in written[0] for text in probes[0]):
-                raise RequestError(
-                    "The chat template leaves a text out. A reranker's must write the messages "
-                    'with the roles "query" and "document". Pass another with --chat-template.',
-                    self._field,
-                )
-            first, second = map(self._encode_long, written)
-            before = _common_start(first, second)
-            after = _common_start(first[::-1], second[::-1])[::-1]
-            self._template_frame = Frame([before, after], [[], []], [0])
-        return self._template_frame
-
-
-def _groups(inputs: Iterable[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
-    group, size = [], 0
-    for each in inputs:
-        group.append(each)
-        size += sum(map(len, each))
-        if size >= _CHARACTERS_AT_ONCE:
-            yield group
-            group, size = [], 0
-    yield group
-
-
-def _inside(frame: Frame, ids: list[int]) -> list[int]:
-    before, after = frame.marks
-    return ids[len(before) : len(ids) - len(after)]
-
-
-def _common_start(first: list[int], second: list[int]) -> list[int]:
-    common = []
-    for ours, theirs in zip(first, second, strict=False):
-        if ours != theirs:
-            break
-        common.append(ours)
-    return common
-
-
-def _longest_first(lengths: list[int], room: int) -> list[int]:
-    """The longer text of a pair gives way first, until both have half of the room."""
-    if len(lengths) == 1:
-        return [room]
-    shorter = min(*lengths, room // 2)
-    if lengths[0] <= lengths[1]:
-        return [shorter, room - shorter]
-    return [room - shorter, shorter]
-
-
-def _too_long(limit: int, tokens: int, field: str, at_least: bool = False) -> ContextOverflow:
-    error = ContextOverflow(limit, tokens, field=field, at_least=at_least)
-    count = f"at least {tokens}" if at_least else tokens
-    error.cause = (
-        f"This model's maximum context length is {limit} tokens, and the input has {count}. "
-        "Shorten it, or set truncate_prompt_tokens to -1."
-    )
-    return error

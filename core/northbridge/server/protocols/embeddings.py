@@ -12,7 +12,8 @@ from pydantic import StrictInt
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from northbridge.engine.pooling import Floats, PoolingJob, PoolingParams, Tokenizing, embedding_job
+from northbridge.engine.pooling import Floats, PoolingJob, PoolingParams, embedding_job
+from northbridge.engine.pooling_prompts import Tokenizing
 from northbridge.errors import RequestError
 from northbridge.pooled import pooling_template
 from northbridge.server import limits
