@@ -114,6 +114,10 @@ def test_damaged_files(base, adapter, damage, words):
     assert words in refusal(base, adapter)
 
 
+def test_the_weights_file_in_place_of_its_folder(base, adapter):
+    assert "holds a PEFT adapter's adapter_config.json" in refusal(base, adapter / WEIGHTS)
+
+
 def test_a_vision_towers_adapters_are_left_out_only_while_they_do_nothing(base, adapter):
     plan = plan_for(base, enable_lora=True)
     without = fit_adapter(plan, str(adapter))

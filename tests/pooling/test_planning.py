@@ -113,7 +113,7 @@ def test_the_flag_replaces_the_files(encoder):
         ([("LogitScore", {"true_token_id": 1})], {}, "transformer_task"),
         ([MEAN], {"transformer": {"query_length": 32}}, "query_length"),
         ([MEAN], {"transformer": {"max_seq_length": "long"}}, "max_seq_length must be"),
-        ([MEAN], {"settings": {"default_prompt_name": "absent"}}, "absent"),
+        ([MEAN], {"settings": {"default_prompt_name": "absent"}}, "'absent', and no such"),
         ([MEAN], {"settings": {"truncate_dim": 49}}, "too few for 49"),
         (
             [pooling_by("mean_tokens", include_prompt=False)],

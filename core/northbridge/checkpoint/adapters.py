@@ -1,6 +1,7 @@
 """Reads a LoRA adapter as PEFT writes it."""
 
 import math
+import os
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from northbridge.errors import NorthbridgeError
 MERGE_IT = "Merge it into its model with PEFT's merge_and_unload(), and serve the result."
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PASS_THE_FOLDER = f"Pass the folder that holds a PEFT adapter's {_CONFIG} and {_WEIGHTS}."
 _SAVE_AGAIN = "Save it again with PEFT's save_pretrained()."
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 # Settings with which an adapter is more than two matrices beside a linear layer.
@@ -44,10 +46,12 @@ class LowRank(NamedTuple):
 
 def read_adapter(path: str, download_dir: str | None) -> dict[str, LowRank]:
     """By the modules' names in transformers. `path` is a folder or a hub name."""
+    if os.path.isfile(os.path.expanduser(path)):
+        raise NorthbridgeError(f"{path} is a file.", _PASS_THE_FOLDER)
     source = resolve(EngineConfig(model=path, download_dir=download_dir))
     settings = source.read_json(_CONFIG)
     if settings is None:
-        raise NorthbridgeError(f"{path} has no {_CONFIG}.", "Pass the folder of a PEFT adapter.")
+        raise NorthbridgeError(f"{path} has no {_CONFIG}.", _PASS_THE_FOLDER)
     _check_settings(path, settings)
     file = source.file(_WEIGHTS)
     if file is None:
@@ -78,7 +82,7 @@ def _check_settings(path: str, settings: Mapping[str, Any]) -> None:
     found = [f"{what} ({name})" for name, what in _UNSUPPORTED.items() if settings.get(name)]
     kind, start = settings.get("peft_type", "LORA"), str(settings.get("init_lora_weights")).lower()
     if kind != "LORA":
-        found.append(f"{kind} in place of LoRA (peft_type)")
+        found.append(f"{kind!r} in place of LoRA (peft_type)")
     if settings.get("bias") not in (None, "none"):
         found.append("trained biases (bias)")
     if start.startswith(_CHANGES_THE_BASE):

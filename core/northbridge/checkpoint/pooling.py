@@ -230,6 +230,11 @@ def _with_modules(pooling: Pooling, source: ModelSource, method: PoolingMethod |
     pooling = _with_transformer(pooling, source, _TRANSFORMER_TASKS[tuple(folders)])
     prompts, default_prompt = settings.get("prompts") or {}, settings.get("default_prompt_name")
     if default_prompt:
+        if default_prompt not in prompts:
+            raise NorthbridgeError(
+                f"{_SETTINGS} has the default_prompt_name {default_prompt!r}, and no such prompt.",
+                "Name one of its prompts there, or set it to null.",
+            )
         pooling = replace(pooling, prompt=str(prompts[default_prompt] or ""))
 
     if "Pooling" in folders:
