@@ -16,6 +16,7 @@ from unittest import mock
 import h11
 import uvloop
 
+from northbridge.config import EngineConfig
 from northbridge.engine.stream import Delta, Stream
 from northbridge.server import answer, http, listener
 from northbridge.server.protocols.openai import OpenAIGeneration
@@ -70,7 +71,9 @@ async def measure() -> dict[str, float]:
         tokenizer=None,
         fatal=None,
         submit=submit,
-        config=SimpleNamespace(model="stand-in"),
+        config=EngineConfig(model="stand-in"),
+        adapters=SimpleNamespace(find=lambda name: None),
+        require_generator=lambda: None,
         plan=SimpleNamespace(max_model_len=2048),
         seats=8,
         default_sampling={},
