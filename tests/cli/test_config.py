@@ -85,6 +85,8 @@ def test_the_plain_constructor_checks_too():
         ({"default_mm_loras": {"image": "x"}}, "LoRA"),
         ({"lora_dtype": "float16"}, "LoRA"),
         ({"speculative_model": "small"}, "set up by --speculative-config"),
+        ({"task": "embed", "runner": "generate"}, "contradicts"),
+        ({"limit_mm_per_prompt": {"images": 1}}, "takes image, video and audio"),
         ({"task": "reward"}, "embeds or scores"),
         ({"enable_prompt_embeds": True}, "prompts are text"),
         ({"enable_eplb": True}, "experts are never moved"),
@@ -115,7 +117,13 @@ def test_vllms_spellings_for_pooling_and_images(given, name, value):
 
 
 def test_all_meaningless_settings_share_one_notice(caplog):
-    harmless = {"swap_space": 4, "nnodes": 1, "enable_eplb": False, "task": "generate"}
+    harmless = {
+        "max_loras": 2,
+        "swap_space": 4,
+        "nnodes": 1,
+        "enable_eplb": False,
+        "task": "generate",
+    }
     harmless |= {"attention_backend": "FLASH_ATTN", "kv_cache_dtype": "bfloat16"}
     assert EngineConfig.from_kwargs(model="m", **harmless) == EngineConfig(model="m")
     (notice,) = caplog.messages

@@ -8,8 +8,10 @@ from safetensors.torch import load_file, save_file
 from northbridge.errors import RequestError
 from northbridge.planning.memory import Measurement
 from northbridge.workers import bringup
+from northbridge.workers.group import Fault
 from tests.support import workers
 from tests.support.direct import plan_for
+from tests.support.sampled import every
 from tests.support.toy_cards import card, device, registry
 from tests.support.twins import DEPLOYMENTS
 from tests.support.vision import tiny_vision_model
@@ -67,13 +69,28 @@ def test_a_tower_that_does_not_fit():
     assert_text_only(plan(enough_for_text), "With the vision tower: Rank 0 needs")
 
 
-def test_a_tower_that_rehearsal_finds_no_room_for(folder, monkeypatch):
-    settle = bringup.settle
+def test_a_tower_whose_kernels_cannot_be_captured_leaves_the_decodes_captured(folder):
+    plan = plan_for(folder, hardware="t4")
+    assert plan.images and plan.capture
+    assert not all(choice.capturable for choice in plan.ranks[0].kernel_choices())
+
+
+@pytest.mark.parametrize("phase", every(2, ["rehearsing", "settling"]))
+def test_a_tower_that_the_ranks_find_no_room_for(folder, monkeypatch, phase):
+    settle, rehearse = bringup.settle, bringup.Bringup._rehearse_once
+
+    def out_of_memory(self):
+        if self.plan.images:
+            raise Fault("Rank 0 ran out of memory.")
+        rehearse(self)
 
     def short_of_memory(plan, measurements):
         return settle(plan, [Measurement(1 << 10, 0)] if plan.images else measurements)
 
-    monkeypatch.setattr(bringup, "settle", short_of_memory)
+    if phase == "settling":
+        monkeypatch.setattr(bringup, "settle", short_of_memory)
+    else:
+        monkeypatch.setattr(bringup.Bringup, "_rehearse_once", out_of_memory)
     with workers.start(folder) as llm:
         assert_text_only(llm.engine.plan, "With the vision tower")
         (output,) = llm.generate("Hello", workers.greedy(3), use_tqdm=False)

@@ -36,7 +36,7 @@ def test_made_up_batches_keep_to_the_limits_and_reach_them(seed):
         page_size=draw.choice([1, 8, 16]),
         vocab_size=50,
         state_slots=0,
-        pool_counts=Counter(),
+        input_counts=Counter(),
     )
     plan.max_sampled_rows = plan.max_num_seqs
     pages = [synthetic.pages_for_any_step(plan)]

@@ -103,7 +103,9 @@ def test_any_batch_within_the_limits_pads_to_a_warm_shape(seed):
     except Unplannable as error:
         assert "hold no padded step" in error.problems[0].text
         return
-    plan = SimpleNamespace(page_size=page_size, state_slots=9, vocab_size=50, pool_counts=Counter())
+    plan = SimpleNamespace(
+        page_size=page_size, state_slots=9, vocab_size=50, input_counts=Counter()
+    )
     for _ in range(30):
         counts = [1] * draw.randint(1, bounds.limits.sequences)
         for _ in range(draw.choice([0, 1, 1000])):

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from northbridge.config import vllm
 from northbridge.config.adapters import named_adapters
-from northbridge.config.options import option, options_of, read_options, unknown_setting
+from northbridge.config.options import flag, option, options_of, read_options, unknown_setting
 from northbridge.config.speculation import Speculation, read_speculation
 from northbridge.errors import Refusal
 
@@ -22,6 +22,8 @@ DEVICE = "Device and kernels"
 RANKS = "Parallelism and recovery"
 
 USUAL_IMAGES = 32
+_MEDIA = ("image", "video", "audio", "vision_chunk")
+"""What vLLM limits. Only images are served, so the others' limits ask for nothing."""
 
 _DTYPE_ALIASES = {
     "bf16": "bfloat16",
@@ -226,6 +228,10 @@ class EngineConfig:
             problems.append(
                 "--limit-mm-per-prompt needs a whole number of images, as in '{\"image\": 4}'."
             )
+        for kind in self.limit_mm_per_prompt.keys() - _MEDIA:
+            problems.append(
+                f"--limit-mm-per-prompt has {kind!r}, and takes image, video and audio."
+            )
         if self.lora_modules and not self.enable_lora:
             problems.append("--lora-modules needs --enable-lora.")
         for read in (lambda: named_adapters(self.lora_modules), lambda: self.speculation):
@@ -266,6 +272,10 @@ class EngineConfig:
             problems.append("No model was named. Give a hub name or a folder.")
         if problems:
             raise Refusal(problems)
+        if not values.get("enable_lora"):
+            for name in values.keys() & {"max_loras", "max_lora_rank"}:
+                if values.pop(name) != known[name].default:
+                    translated.ignored.append(f"{flag(name)} (it needs --enable-lora)")
         if translated.ignored:
             logger.warning("Ignored, with no effect here: %s.", "; ".join(translated.ignored))
         if isinstance(token, str) and token:

@@ -301,7 +301,9 @@ def _renamed(given: Mapping[str, Any], problems: list[str]) -> dict[str, Any]:
         options["pooler_config"] = options.pop("override_pooler_config")
     for name in ("task", "convert"):
         if options.get(name) in _POOLING_TASKS:
-            del options[name]
+            task = options.pop(name)
+            if options.get("runner") == "generate":
+                problems.append(f"{flag(name)} {task} contradicts --runner generate. Give one.")
             options["runner"] = "pooling"
     if isinstance(options.get("lora_modules"), list):
         options["lora_modules"] = [_as_text(entry) for entry in options["lora_modules"]]

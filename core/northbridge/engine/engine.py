@@ -115,8 +115,10 @@ class Engine:
         """How many sequences can run at once."""
         self.tokenizer = tokenizer
         self.adapters = Adapters(self.plan)
-        blind = [executor.plan for executor in executors if executor.plan.images is None]
-        self.images = Images(blind[0], tokenizer) if blind else Images(self.plan, tokenizer, reader)
+        self.images = Images(self.plan, tokenizer, reader)
+        for executor in executors:
+            if executor.plan.images is None:  # A request may go to any replica.
+                self.images = Images(executor.plan, tokenizer)
         self.default_sampling = defaults.sampling
         """Keyword arguments for SamplingParams, from the model's generation_config.json."""
         vocab_size = self.plan.vocab_size

@@ -80,8 +80,10 @@ class InputBuffers:
     """Rows past a batch's own are padding: one-token sequences on page 0 and slot 0."""
 
     def __init__(self, plan: Plan, most_rows: int, device: torch.device, copy: Copy) -> None:
-        self._pools = plan.pool_counts
-        inputs: StepInputs[Any, Any] = StepInputs(**make_inputs(self._pools, lambda each: each))
+        self._input_counts = plan.input_counts
+        inputs: StepInputs[Any, Any] = StepInputs(
+            **make_inputs(self._input_counts, lambda each: each)
+        )
         declared = [each for each, _ in inputs.declared_values()]
         # One copy takes all the vectors to the device. A row has room for int64.
         self._words = _Mirror(len(declared), 2 * most_rows, device, copy)
@@ -104,7 +106,7 @@ class InputBuffers:
     def step(self, rows: int) -> Step:
         """A step that reads the first rows of the buffers, whatever they hold when it runs."""
         views = (buffer.view(rows) for buffer in self._buffers)
-        return Step(**make_inputs(self._pools, lambda _: next(views)), decodes=rows)
+        return Step(**make_inputs(self._input_counts, lambda _: next(views)), decodes=rows)
 
     def write(self, batch: Batch, rows: int) -> None:
         for buffer, (_, values) in zip(self._buffers, batch.declared_values(), strict=True):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from northbridge.execution.batch import Batch
-from northbridge.modeling.step import Input, PoolKind, Step, make_inputs
+from northbridge.modeling.step import Input, InputGroup, Step, make_inputs
 
 Copy = Callable[[Tensor, Tensor], None]
 """`Device.upload`, which need not wait for the device as a plain copy does."""
@@ -19,7 +19,7 @@ _DTYPES = {"i": torch.int32, "q": torch.int64}
 
 
 def upload_step(
-    batch: Batch, pools: Mapping[PoolKind, int], device: torch.device, copy: Copy | None = None
+    batch: Batch, counts: Mapping[InputGroup, int], device: torch.device, copy: Copy | None = None
 ) -> tuple[Step, Tensor]:
     """The batch's inputs and its `sample_rows`, on the device."""
     arrays = [array(_TYPECODES[input.dtype], values) for input, values in batch.declared_values()]
@@ -31,7 +31,7 @@ def upload_step(
         return tensor.view(len(batch.lengths), -1) if declared.per == "page" else tensor
 
     step = Step(
-        **make_inputs(pools, next_tensor),
+        **make_inputs(counts, next_tensor),
         decodes=batch.decodes,
         host_query_starts=batch.query_starts,
         host_lengths=batch.lengths,

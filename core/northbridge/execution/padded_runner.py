@@ -21,7 +21,7 @@ class PaddedRunner(Runner):
     def warm_up(self, progress: Callable[[], None]) -> None:
         """Runs every shape, on padding alone."""
         assert self._plan.buckets
-        batch, first_row = empty_batch(self._pools), np.zeros(1, np.int64)
+        batch, first_row = empty_batch(self._input_counts), np.zeros(1, np.int64)
         batch.sampling.prompts = PromptScoring(first_row, first_row, top=0)
         self.model.copy_state([(None, 0), (0, 0)])
         for shape in all_shapes(self._plan.buckets, self._plan.page_size):
@@ -33,11 +33,11 @@ class PaddedRunner(Runner):
         return self._compute_as(batch, shape_for(batch, self._plan.buckets, self._plan.page_size))
 
     def _compute_as(self, batch: Batch, shape: Shape) -> StepResult | None:
-        padded, device = pad(batch, shape, self._pools), self._torch_device
+        padded, device = pad(batch, shape, self._input_counts), self._torch_device
         # Ranks share tokens in every step, so that one shape always means the same work.
         if not self._leads:
             padded.token_ids = [0] * shape.tokens
-        step, sample_rows = upload_step(padded, self._pools, device)
+        step, sample_rows = upload_step(padded, self._input_counts, device)
         if self._tensor_link:
             self._share(step.token_ids)
         received = self._begin(batch, step)

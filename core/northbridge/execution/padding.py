@@ -9,7 +9,7 @@ import numpy as np
 from northbridge.backend import Buckets, ceil_div
 from northbridge.execution.batch import Batch, table_array
 from northbridge.execution.sampling.batch import SamplingBatch
-from northbridge.modeling.step import Input, PoolKind, make_inputs
+from northbridge.modeling.step import Input, InputGroup, make_inputs
 
 
 class Shape(NamedTuple):
@@ -40,13 +40,13 @@ def shape_for(batch: Batch, buckets: Buckets, page_size: int) -> Shape:
     return Shape(tokens, sequences, _first_of(buckets.table_widths, ceil_div(longest, page_size)))
 
 
-def empty_batch(pools: Mapping[PoolKind, int]) -> Batch:
+def empty_batch(input_counts: Mapping[InputGroup, int]) -> Batch:
     nothing = {"token": [], "sequence": [], "boundary": [0], "page": b""}
-    inputs = make_inputs(pools, lambda declared: nothing[declared.per])
+    inputs = make_inputs(input_counts, lambda declared: nothing[declared.per])
     return Batch(**inputs, decodes=0, sample_rows=[], sampling=SamplingBatch.greedy(0))
 
 
-def pad(batch: Batch, shape: Shape, pools: Mapping[PoolKind, int]) -> Batch:
+def pad(batch: Batch, shape: Shape, input_counts: Mapping[InputGroup, int]) -> Batch:
     """The added sequences share the spare tokens equally."""
     real = len(batch.lengths)
     added, spare = shape.sequences - real, shape.tokens - len(batch.token_ids)
@@ -61,7 +61,7 @@ def pad(batch: Batch, shape: Shape, pools: Mapping[PoolKind, int]) -> Batch:
             return values[:-1] + list(accumulate(counts, initial=values[-1]))
         return values + [declared.padding] * (spare if declared.per == "token" else added)
 
-    inputs = make_inputs(pools, padded)
+    inputs = make_inputs(input_counts, padded)
     inputs["lengths"] = batch.lengths + counts
     return Batch(
         **inputs,

@@ -53,7 +53,7 @@ class Runner:
         self.captured = CapturedDecodes(plan, self.model, device, watch) if plan.capture else None
         self._plan, self._stage, self._torch_device = plan, own.stage, torch_device
         self._tensor_link, self._pipeline_link = tensor_link, pipeline_link
-        self._decoder, self._pools = self.model.decoder, plan.pool_counts
+        self._decoder, self._input_counts = self.model.decoder, plan.input_counts
         self._leads = own.tensor_rank == 0
         self._sampler = None
         if self._leads and own.sampling:
@@ -110,14 +110,14 @@ class Runner:
 
     def warm_up_head(self, batch: Batch, rows: int) -> None:
         """Computes logits for this many rows, and draws from them if a step could."""
-        step, _ = upload_step(batch, self._pools, self._torch_device)
+        step, _ = upload_step(batch, self._input_counts, self._torch_device)
         logits = self._decoder.head(self._empty(rows, self._plan.hidden_size).zero_(), step)
         if self._sampler and rows <= self._plan.max_sampled_rows:
             self._sampler.sample(logits, SamplingBatch.plain_draws(rows))
 
     def _compute(self, batch: Batch, fills: Fills) -> Outcome | None:
         copy = self._device.upload if self._device.queues else None
-        step, sample_rows = upload_step(batch, self._pools, self._torch_device, copy)
+        step, sample_rows = upload_step(batch, self._input_counts, self._torch_device, copy)
         for fill in fills:
             fill(step.token_ids)
         received = self._begin(batch, step)

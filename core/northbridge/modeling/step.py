@@ -16,8 +16,8 @@ from northbridge.modeling.pictures import Picture
 Integers = TypeVar("Integers")
 Table = TypeVar("Table")
 Result = TypeVar("Result")
-PoolKind = Literal["paged", "recurrent", "axes", "both_ways", "token_types", "adapters", "guides"]
-"""What a plan has some number of, often none, with an input for each."""
+InputGroup = Literal["paged", "recurrent", "axes", "both_ways", "token_types", "adapters", "guides"]
+"""Inputs of which a plan has some number, often none: one for each pool of pages, say."""
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,13 @@ class Input:
     with a row for each sequence."""
     padding: int = 0
     """Its value in the rows that fill up a captured step."""
-    pools: PoolKind | None = None
-    """It is a list, with one such input for each pool of this kind."""
+    group: InputGroup | None = None
+    """It is a list, with as many such inputs as the plan counts in this group."""
 
 
 def _input(*arguments: Any, **keywords: Any) -> Any:
     declared = Input(*arguments, **keywords)
-    if declared.pools:
+    if declared.group:
         return field(default_factory=list, metadata={"input": declared})
     return field(metadata={"input": declared})
 
@@ -50,25 +50,25 @@ class StepInputs(Generic[Integers, Table]):
     query_starts: Integers = _input("int32", "boundary")
     lengths: Integers = _input("int32", "sequence", padding=1)
     """Cached and new tokens together."""
-    page_tables: list[Table] = _input("int32", "page", pools="paged")
-    slots: list[Integers] = _input("int64", "token", pools="paged")
+    page_tables: list[Table] = _input("int32", "page", group="paged")
+    slots: list[Integers] = _input("int64", "token", group="paged")
     """Where each token goes, as page * page_size + offset."""
-    state_slots: list[Integers] = _input("int64", "sequence", pools="recurrent")
-    axis_positions: list[Integers] = _input("int64", "token", pools="axes")
+    state_slots: list[Integers] = _input("int64", "sequence", group="recurrent")
+    axis_positions: list[Integers] = _input("int64", "token", group="axes")
     """Time, height and width, if images have a multi-axis rotary. Text has them all alike."""
-    ahead: list[Integers] = _input("int32", "token", pools="both_ways")
+    ahead: list[Integers] = _input("int32", "token", group="both_ways")
     """How many of the tokens after it are of the same picture."""
-    token_types: list[Integers] = _input("int64", "token", pools="token_types")
+    token_types: list[Integers] = _input("int64", "token", group="token_types")
     """For an encoder: which text of a pair each token is from."""
-    adapter_slots: list[Integers] = _input("int32", "token", padding=-1, pools="adapters")
+    adapter_slots: list[Integers] = _input("int32", "token", padding=-1, group="adapters")
     """-1 for the model with no adapter."""
-    guide_slots: list[Integers] = _input("int64", "token", pools="guides")
+    guide_slots: list[Integers] = _input("int64", "token", group="guides")
     """For a draft head: where its own state is kept for the next guess, or 0."""
 
     def declared_values(self) -> Iterator[tuple[Input, Any]]:
         """Every input with its value, in the order in which `make_inputs` asks for them."""
         for name, declared in _INPUTS.items():
-            if declared.pools is None:
+            if declared.group is None:
                 yield declared, getattr(self, name)
             else:
                 for value in getattr(self, name):
@@ -78,14 +78,14 @@ class StepInputs(Generic[Integers, Table]):
 _INPUTS: dict[str, Input] = {each.name: each.metadata["input"] for each in fields(StepInputs)}
 
 
-def make_inputs(pools: Mapping[PoolKind, int], make: Callable[[Input], Any]) -> dict[str, Any]:
-    """The arguments of a `StepInputs`, for these numbers of pools."""
+def make_inputs(counts: Mapping[InputGroup, int], make: Callable[[Input], Any]) -> dict[str, Any]:
+    """The arguments of a `StepInputs`, with so many inputs in each group."""
     arguments = {}
     for name, declared in _INPUTS.items():
-        if declared.pools is None:
+        if declared.group is None:
             arguments[name] = make(declared)
         else:
-            arguments[name] = [make(declared) for _ in range(pools.get(declared.pools, 0))]
+            arguments[name] = [make(declared) for _ in range(counts.get(declared.group, 0))]
     return arguments
 
 

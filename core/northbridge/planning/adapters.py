@@ -58,7 +58,7 @@ def _adaptable_modules(plan: Plan) -> dict[str, tuple[int, int]]:
 def _own_name(name: str, plan: Plan, shapes: dict[str, tuple[int, int]]) -> str | None:
     """PEFT names a module as transformers holds it, which need not be as it is stored."""
     decoder = plan.ranks[0].blueprint.decoder
-    for prefix in decoder.other_prefixes:
+    for prefix in decoder.prefixes:
         module = decoder.prefix + name.removeprefix(prefix)
         if name.startswith(prefix) and module in shapes:
             return module

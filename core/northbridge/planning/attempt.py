@@ -374,7 +374,10 @@ def _allocation_problems(ranks: Sequence[RankPlan]) -> list[Problem]:
 
 
 def _uncapturable(ranks: Sequence[RankPlan], communicator: type[Communicator] | None) -> str:
-    choices = [choice for rank in ranks for choice in rank.blueprint.of_type(KernelChoice)]
+    """A step with pictures is never captured, so the tower's kernels need not allow it."""
+    stacks = [stack for rank in ranks for stack in rank.blueprint.stacks if stack.name != TOWER]
+    records = [record for stack in stacks for record in stack.records]
+    choices = [choice for record in records for choice in record.of_type(KernelChoice)]
     names = [f"the {c.kernel} {c.interface} kernel" for c in choices if not c.capturable]
     if communicator and not communicator.capturable:
         names.append(f"the {communicator.name} communicator")

@@ -34,7 +34,7 @@ class StackBlueprint:
     tokens: int
     """The most rows that it runs on at once."""
     prefix: str
-    other_prefixes: tuple[str, ...]
+    prefixes: tuple[str, ...]
     """What other files may have in the place of `prefix`."""
     layer_prefix: str
     """The whole of what stands before a layer's names, with `{}` for its index."""

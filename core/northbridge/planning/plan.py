@@ -12,7 +12,7 @@ from northbridge.checkpoint.source import ModelSource
 from northbridge.config import EngineConfig
 from northbridge.modeling.parts import KernelChoice
 from northbridge.modeling.shares import ExpertShares
-from northbridge.modeling.step import PoolKind
+from northbridge.modeling.step import InputGroup
 from northbridge.planning.blueprint import Blueprint
 
 SCORED_ROWS = 32
@@ -159,7 +159,7 @@ class Plan:
         return *self.remarks, str(self.shrinkage)
 
     @property
-    def pool_counts(self) -> dict[PoolKind, int]:
+    def input_counts(self) -> dict[InputGroup, int]:
         images = self.images
         return {
             "paged": len(self.pools),

@@ -99,7 +99,7 @@ class SurveyedStack:
                 carried_size=self.stack.carried_size,
                 tokens=stage.tokens,
                 prefix=self._prefix,
-                other_prefixes=self.stack.prefixes,
+                prefixes=self.stack.prefixes,
                 layer_prefix=self._layer_prefix,
                 layers=stage.layers,
                 ends=ends[rank],

@@ -18,6 +18,7 @@ from northbridge.planning.images import text_only
 from northbridge.planning.memory import settle
 from northbridge.planning.plan import Plan
 from northbridge.planning.planner import make_plan
+from northbridge.planning.problems import one_line
 from northbridge.planning.summary import summarize
 from northbridge.registry import Registry
 from northbridge.workers.executor import WorkerFailure
@@ -86,6 +87,14 @@ class Bringup:
             self._launch(environment)
 
     def rehearse(self) -> None:
+        try:
+            self._rehearse_until_it_passes()
+        except WorkerFailure as failure:
+            if self.plan.images is None or self._closed:
+                raise
+            self._rehearse_without_tower(one_line(failure))
+
+    def _rehearse_until_it_passes(self) -> None:
         overcome: list[Fault] = []
         try:
             while True:
@@ -111,7 +120,8 @@ class Bringup:
         except Refusal as refusal:
             if self.plan.images is None:
                 raise
-            self._leave_tower_out(f"With the vision tower: {' '.join(refusal.problems)}")
+            self._rehearse_without_tower(" ".join(refusal.problems))
+            self.settle()
             return
         for notice in plan.notices:
             if notice not in self.plan.notices:
@@ -157,14 +167,13 @@ class Bringup:
                 self.group.close()
             self._launcher.close()
 
-    def _leave_tower_out(self, reason: str) -> None:
-        """For when the ranks have less memory than the plan counted on."""
+    def _rehearse_without_tower(self, problem: str) -> None:
         self._config = replace(self._config, language_model_only=True)
+        self._excluded = {}  # They may have failed only for the tower.
         self.plan = self._make_plan()
         self._launch(self._environment())
-        self.rehearse()
-        self.settle()
-        self.plan = text_only(self.plan, reason)
+        self._rehearse_until_it_passes()
+        self.plan = text_only(self.plan, f"With the vision tower: {problem}")
         logger.warning("%s", self.plan.remarks[-1])
 
     def _expect_same_weights(self) -> None:

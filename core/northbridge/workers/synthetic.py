@@ -33,7 +33,7 @@ def synthetic_batch(plan: Plan, pages: Sequence[int], new: Sequence[int], cached
     page_of, offsets = np.divmod(positions, plan.page_size)
     state_slots = list(range(1, len(counts) + 1)) if plan.state_slots else []
     new_slots = state_slots[1:] if cached else state_slots
-    pools, zeros = plan.pool_counts, [0] * len(positions)
+    groups, zeros = plan.input_counts, [0] * len(positions)
     return Batch(
         token_ids=(np.arange(starts[-1]) * 7919 % plan.vocab_size).tolist(),
         positions=positions.tolist(),
@@ -44,11 +44,11 @@ def synthetic_batch(plan: Plan, pages: Sequence[int], new: Sequence[int], cached
         slots=[(table[owners, page_of] * plan.page_size + offsets).tolist() for table in tables],
         state_slots=[state_slots] if state_slots else [],
         state_copies=[(None, slot) for slot in new_slots],
-        axis_positions=[positions.tolist()] * pools["axes"],
-        ahead=[zeros] * pools["both_ways"],
-        token_types=[zeros] * pools["token_types"],
-        adapter_slots=[zeros] * pools["adapters"],
-        guide_slots=[zeros] * pools["guides"],
+        axis_positions=[positions.tolist()] * groups["axes"],
+        ahead=[zeros] * groups["both_ways"],
+        token_types=[zeros] * groups["token_types"],
+        adapter_slots=[zeros] * groups["adapters"],
+        guide_slots=[zeros] * groups["guides"],
         prompt_lengths=lengths[owners].tolist(),
         sample_rows=(starts[1:] - 1).tolist(),
         sampling=SamplingBatch.greedy(len(counts)),
