@@ -8,7 +8,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from northbridge.chat.media import decoding
 from northbridge.chat.media.parts import ImagePart
@@ -73,6 +73,26 @@ def test_a_photo_is_turned_upright():
         assert decoded.getpixel((8, 4)) == pytest.approx(RED, abs=8)
 
 
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_read_as_pillow_reads_it(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    data = image_bytes(NOISE, "PNG", exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    for decoded in both_ways(data):
+        assert np.array_equal(decoded, expected)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+def test_flawed_tags_do_not_cost_a_photo(kind):
+    orientation = struct.pack("<HHII", ExifTags.Base.Orientation, 3, 1, 6)
+    number_as_text = struct.pack("<HHI4s", ExifTags.Base.XResolution, 2, 3, b"72")
+    tags = b"II*\0" + struct.pack("<IH", 8, 2) + orientation + number_as_text + bytes(4)
+    for exif, size in ((tags, (24, 32)), (b"not tags at all", (32, 24))):
+        for decoded in both_ways(image_bytes(NOISE, kind, exif=b"Exif\0\0" + exif)):
+            assert decoded.size == size
+
+
 def test_base64_may_be_wrapped_or_lack_its_padding():
     data = image_bytes(NOISE)
     data += bytes((1 - len(data)) % 3)
@@ -80,18 +100,20 @@ def test_base64_may_be_wrapped_or_lack_its_padding():
         assert decode(f"data:image/png;base64,{encoded.decode()}").tobytes() == NOISE.tobytes()
 
 
-def claiming(side):
+def claiming(width, height):
     """A small PNG whose header claims more pixels than its data has."""
     data = image_bytes(NOISE)
-    header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
+    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
     return data_url(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
 
 
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        (claiming(8193), "over 67108864 pixels"),
-        (claiming(100_000), "over 67108864 pixels"),
+        (claiming(8193, 8193), "over 67108864 pixels"),
+        (claiming(100_000, 100_000), "over 67108864 pixels"),
+        (claiming(2001, 10), "too thin"),
+        (claiming(10, 2001), "too thin"),
         (data_url(image_bytes(NOISE, "TIFF")), "not PNG, JPEG, WebP or GIF"),
         (data_url(image_bytes(NOISE, "JPEG")[:-200]), "damaged or cut short"),
         (data_url(image_bytes(NOISE)[:-200]), "damaged or cut short"),
@@ -116,6 +138,10 @@ def test_the_limit_on_bytes_is_exact():
     assert decode(data_url(data)).size == NOISE.size
     with pytest.raises(RequestError, match=f"over {decoding.IMAGE_BYTES} bytes"):
         decode(data_url(data + b"\0"))
+
+
+def test_the_limit_on_shape_is_exact():
+    assert decode(Image.new("RGB", (2000, 10))).size == (2000, 10)
 
 
 def test_a_local_file_is_never_read(tmp_path):

@@ -4,10 +4,11 @@ import base64
 import io
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from northbridge.chat.media.parts import ImagePart
 from northbridge.errors import RequestError
+from northbridge.modeling import MOST_ASPECT_RATIO
 
 IMAGE_BYTES = 20 * 2**20
 IMAGE_PIXELS = 2**26
@@ -15,19 +16,24 @@ IMAGE_PIXELS = 2**26
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _TOO_MANY_PIXELS = f"has over {IMAGE_PIXELS} pixels. Scale it down."
+_TURN_FOR_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def decode(part: ImagePart, fetched: bytes | None = None) -> Image.Image:
     """`fetched` is what its address gave, if it has one. Raises RequestError."""
     try:
         image = _open(part, fetched)
-        if image.width * image.height > IMAGE_PIXELS:
-            raise part.error(_TOO_MANY_PIXELS)
-        if not image.width * image.height:
-            raise part.error("has no pixels.")
-        if image.mode == "F":
-            raise part.error("holds floats, whose range is unknown. Convert it to RGB.")
-        return _as_rgb(ImageOps.exif_transpose(image))
+        _check_header(part, image)
+        image.load()
+        return _as_rgb(_upright(image))
     except RequestError:
         raise
     except UnidentifiedImageError:
@@ -50,6 +56,19 @@ def _open(part: ImagePart, fetched: bytes | None) -> Image.Image:
     return Image.open(io.BytesIO(data), formats=_FORMATS)
 
 
+def _check_header(part: ImagePart, image: Image.Image) -> None:
+    pixels = image.width * image.height
+    if pixels > IMAGE_PIXELS:
+        raise part.error(_TOO_MANY_PIXELS)
+    if pixels == 0:
+        raise part.error("has no pixels.")
+    if max(image.size) > MOST_ASPECT_RATIO * min(image.size):
+        limit = f"One side may be at most {MOST_ASPECT_RATIO} times the other."
+        raise part.error(f"is too thin. {limit}")
+    if image.mode == "F":
+        raise part.error("holds floats, whose range is unknown. Convert it to RGB.")
+
+
 def _inline_bytes(part: ImagePart) -> bytes:
     url = part.source
     if not isinstance(url, str) or url[:5].lower() != "data:":
@@ -68,6 +87,15 @@ def _inline_bytes(part: ImagePart) -> bytes:
         return base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
     except ValueError:
         raise part.error("is not valid base64.") from None
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` writes every tag back, and fails on one of an unusual type."""
+    try:
+        turn = _TURN_FOR_ORIENTATION[image.getexif()[ExifTags.Base.Orientation]]
+    except Exception:  # It has no orientation, or its tags cannot be read. Viewers still show it.
+        return image
+    return image.transpose(turn)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
