@@ -18,7 +18,7 @@ from northbridge.execution.runner import Runner
 from northbridge.workers import synthetic
 from tests.support import toy_cards
 from tests.support.direct import plan_for
-from tests.support.tiny import write_tokenizer
+from tests.support.tiny import tiny_model, write_tokenizer
 from tests.support.vision import VISION_FAMILIES, random_image, reference_inputs
 
 TOWERS = ["idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl", "mistral3"]
@@ -69,6 +69,26 @@ def test_the_plan_has_room_for_whatever_qwens_rounding_gives(seeing, least, most
     sizes = [(height * ratio, height) for height in (1, 7, 12) for ratio in (1, 3, 70, 130, 200)]
     prompts = [images.prompt(images.mark, [random_image(*size)], 1) for size in sizes]
     assert max(map(len, prompts)) > most
+
+
+@pytest.mark.parametrize("settings", [{"resample": 99}, {"size": {"longest_edge": "52"}}])
+def test_settings_that_no_image_gets_through_are_found_at_the_start(seeing, caplog, settings):
+    images = images_of(seeing("idefics3"), mm_processor_kwargs=settings)
+    assert images.limit == 0
+    assert "Check preprocessor_config.json and --mm-processor-kwargs" in caplog.text
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_colours_must_be_finite(seeing, value):
+    plan = plan_for(seeing("idefics3"), mm_processor_kwargs={"image_mean": [value, 0.5, 0.5]})
+    assert plan.images is None and "image_mean" in plan.why_no_images
+
+
+def test_a_tower_that_is_not_supported_is_not_blamed_on_a_missing_file(tmp_path):
+    folder = tiny_model("llama4", tmp_path)
+    config = json.loads((folder / "config.json").read_text()) | {"vision_config": {}}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "is not supported" in plan_for(folder).why_no_images
 
 
 def test_a_reader_gives_the_same_on_many_threads(seeing):

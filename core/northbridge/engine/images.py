@@ -3,9 +3,9 @@
 import hashlib
 import logging
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import numpy as np
+from PIL import Image
 
 from northbridge import registry
 from northbridge.engine.prompt import PlacedPicture, Prompt
@@ -15,10 +15,9 @@ from northbridge.modeling import ImageReader, Picture
 from northbridge.modeling.fields import find_family, make_family
 from northbridge.planning.plan import Plan
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
 logger = logging.getLogger(__name__)
+
+_TRIAL_SIZE = (448, 224)
 
 
 def make_reader(plan: Plan, tokenizer: Tokenizer | None) -> ImageReader | None:
@@ -28,13 +27,26 @@ def make_reader(plan: Plan, tokenizer: Tokenizer | None) -> ImageReader | None:
     tower = make_family(kind, plan.model_config, None, plan.images.processor).tower
     assert tower is not None
     try:
-        return tower.reader(tokenizer.hf)
+        reader = tower.reader(tokenizer.hf)
+        _try_an_image(reader)
     except NorthbridgeError as error:
         logger.warning(
             "Only text is served. %s --language-model-only would free the vision tower's memory.",
             error,
         )
         return None
+    return reader
+
+
+def _try_an_image(reader: ImageReader) -> None:
+    """An image processor looks at most of its settings only once it has an image."""
+    try:
+        reader.read(Image.new("RGB", _TRIAL_SIZE))
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise NorthbridgeError(
+            f"The image processor fails on a plain image ({error}). "
+            "Check preprocessor_config.json and --mm-processor-kwargs."
+        ) from None
 
 
 class Images:
@@ -64,7 +76,7 @@ class Images:
     def prompt(
         self,
         text: str,
-        images: Iterable["Image"],
+        images: Iterable[Image.Image],
         count: int,
         *,
         add_special_tokens: bool = False,

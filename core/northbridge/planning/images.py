@@ -1,7 +1,6 @@
 """Plans a model with its vision tower, or finds why it must do without."""
 
 from dataclasses import replace
-from typing import Any
 
 from northbridge.checkpoint.image_processor import read_image_processor
 from northbridge.config import EngineConfig
@@ -26,15 +25,19 @@ def wants_tower(attempts: Attempts, config: EngineConfig) -> bool:
 def plan_with_tower(attempts: Attempts, config: EngineConfig) -> Plan:
     """`attempts` are those for text alone. Raises NoTower."""
     try:
+        settings = read_image_processor(attempts.source)
         outline = read_outline(
             attempts.source,
             attempts.outline.model_config,
             config,
             attempts.registry,
-            _image_processor(attempts, config),
+            (settings or {}) | config.mm_processor_kwargs,
         )
         if outline.family.tower is None:
             raise NoTower(f"The vision tower of {outline.family.name} models is not supported.")
+        if settings is None and attempts.headers is not None:
+            # Defaults would do for random weights, but could give real ones the wrong colours.
+            raise NoTower("The files have no preprocessor_config.json to say how images are read.")
         plan = replace(attempts, outline=outline).plan(config)
     except Refusal as refusal:
         raise NoTower(" ".join(refusal.problems)) from None
@@ -54,11 +57,3 @@ def plan_with_tower(attempts: Attempts, config: EngineConfig) -> Plan:
 def text_only(plan: Plan, reason: str) -> Plan:
     notice = f"Only text is served. {reason} --language-model-only asks for that outright."
     return replace(plan, why_no_images=reason, remarks=(*plan.remarks, notice))
-
-
-def _image_processor(attempts: Attempts, config: EngineConfig) -> dict[str, Any]:
-    settings = read_image_processor(attempts.source)
-    if settings is None and attempts.headers is not None:
-        # Defaults would do for random weights, but could give real ones the wrong colours.
-        raise NoTower("The files have no preprocessor_config.json to say how images are read.")
-    return (settings or {}) | config.mm_processor_kwargs

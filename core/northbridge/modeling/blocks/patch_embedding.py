@@ -1,5 +1,6 @@
 """From a picture's bytes to a vision tower's first hidden states."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,8 @@ def _by_channel(processor: Config, name: str) -> tuple[float, ...]:
         values = [values] * 3
     if len(values) != 3 or any(type(value) not in (int, float) for value in values):
         raise NorthbridgeError(f"the image processor's {name} must be one number or three")
+    if not all(map(math.isfinite, values)):
+        raise NorthbridgeError(f"the image processor's {name} must be finite, not {values}")
     return tuple(map(float, values))
 
 
