@@ -27,7 +27,7 @@ from northbridge.engine.prompt import Prompt as EnginePrompt
 from northbridge.engine.request import Request, make_request
 from northbridge.engine.results import RequestOutput, request_output
 from northbridge.errors import EngineError, Refusal, RequestError, naming_prompt
-from northbridge.pooled import PoolingMethods
+from northbridge.pooled import PoolingMethods, one_for_each
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
@@ -251,12 +251,8 @@ class LLM(PoolingMethods):
         return each
 
     def _adapter_for_each(self, asked: LoRARequests, count: int) -> list[Adapter | None]:
-        if not isinstance(asked, Sequence) or isinstance(asked, str):
-            return [self.engine.adapters.for_request(asked)] * count
-        if len(asked) != count:
-            cause = f"Give one lora_request, or one for each of the {count} prompts."
-            raise RequestError(cause, "lora_request")
-        return [self.engine.adapters.for_request(request) for request in asked]
+        each = one_for_each(asked, count, "lora_request")
+        return [self.engine.adapters.for_request(request) for request in each]
 
     def _prepare(
         self,
@@ -266,10 +262,7 @@ class LLM(PoolingMethods):
         adapters: list[Adapter | None],
     ) -> list[Request]:
         each = self._params_for_each(params, len(inputs))
-        priorities = priority if isinstance(priority, Sequence) else [priority or 0] * len(inputs)
-        if len(priorities) != len(inputs):
-            cause = f"Give one priority, or one for each of the {len(inputs)} prompts."
-            raise RequestError(cause, "priority")
+        priorities = one_for_each(0 if priority is None else priority, len(inputs), "priority")
 
         requests = []
         rules = self.engine.sampling_rules(params) if isinstance(params, SamplingParams) else None

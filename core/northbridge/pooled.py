@@ -83,8 +83,8 @@ class PoolingMethods:
         render = pooling_template(self.engine)
         keep, tokenizing = _tokenizing(truncate_prompt_tokens, tokenization_kwargs)
         inputs = _inputs(prompts)
-        params = _for_each(pooling_params, len(inputs), "pooling_params")
-        adapters = _for_each(lora_request, len(inputs), "lora_request")
+        params = one_for_each(pooling_params, len(inputs), "pooling_params")
+        adapters = one_for_each(lora_request, len(inputs), "lora_request")
         jobs = []
         for (own, adapter), run in _runs(params, adapters):
             job = embedding_job(self.engine, inputs[run], _params(own, keep), tokenizing, render)
@@ -115,7 +115,7 @@ class PoolingMethods:
         queries, documents = _texts(data_1, "data_1"), _texts(data_2, "data_2")
         check_pairs(len(queries), len(documents), "data_2")
         jobs = []
-        for (adapter,), run in _runs(_for_each(lora_request, len(documents), "lora_request")):
+        for (adapter,), run in _runs(one_for_each(lora_request, len(documents), "lora_request")):
             own = queries if len(queries) == 1 else queries[run]
             job = scoring_job(self.engine, own, documents[run], params, tokenizing, render)
             jobs.append((job, adapter))
@@ -211,11 +211,11 @@ def _texts(given: Any, name: str) -> list[str]:
     return list(texts)
 
 
-def _for_each(given: Any, count: int, name: str) -> Sequence[Any]:
-    if not isinstance(given, Sequence):
+def one_for_each(given: Any, count: int, name: str) -> Sequence[Any]:
+    if not isinstance(given, Sequence) or isinstance(given, str):
         return [given] * count
     if len(given) != count:
-        raise RequestError(f"Give one {name}, or one for each of the {count} inputs.", name)
+        raise RequestError(f"Give one {name}, or one for each of the {count} prompts.", name)
     return given
 
 

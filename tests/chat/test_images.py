@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import transformers
 
 from northbridge.chat.conversation import Conversation
 from northbridge.chat.model import ChatModel
@@ -107,17 +106,16 @@ def test_other_media_are_refused_by_name_but_are_a_note_in_a_result(tokenizer, k
     assert written.text.endswith("was left out here: this model reads only text and images.]")
 
 
-def test_the_processors_template_wins_except_for_tools_that_it_lacks(tmp_path):
+def test_the_processors_template_writes_only_conversations_with_images(tmp_path):
     folder = tiny_model("llama", tmp_path)
-    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "{{ 'images' }}"}))
+    processors = "Seen: " + (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": processors}))
+    config = EngineConfig(model=str(folder))
+    model = ChatModel(load_tokenizer(resolve(config), config).hf, images=any_images(MARK))
 
-    def loaded(own, **settings):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        tokenizer.chat_template = own
-        tokenizer.save_pretrained(folder)
-        config = EngineConfig(model=str(folder), **settings)
-        return ChatModel(load_tokenizer(resolve(config), config).hf).template.texts
+    def prompt(content):
+        return model.render(Conversation(messages=[{"role": "user", "content": content}]))
 
-    assert loaded("{{ 'text' }}") == ("{{ 'images' }}", "{{ 'images' }}")
-    assert loaded("{{ tools }}") == ("{{ 'images' }}", "{{ tools }}")
-    assert loaded("{{ 'text' }}", language_model_only=True) == ("{{ 'text' }}", "{{ 'text' }}")
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    assert prompt("Hello").startswith("<|im_start|>user")
+    assert prompt([image]).startswith(f"Seen: <|im_start|>user\n{MARK}")

@@ -23,6 +23,7 @@ from northbridge.chat.prompt import ImageRules, PromptWriter, WrittenPrompt
 from northbridge.chat.template import ChatTemplate
 from northbridge.engine.answer_rules import AnswerRules, ReasoningMarks
 from northbridge.engine.params import StructuredOutputsParams
+from northbridge.engine.text.loading import FOR_IMAGES
 from northbridge.errors import Refusal
 
 
@@ -77,15 +78,21 @@ class ChatModel:
         self.notation = notation or HERMES
         self.form = picking.form_to_write(self.notation, sample)
         own_notation = notation is not None or keeps_unknown_notation
-        self._prompts = PromptWriter(
-            self.template,
-            self.notation,
-            self.form,
-            self.reasoning,
-            variables,
-            own_notation=own_notation,
-            images=images,
-        )
+
+        def writer(template: ChatTemplate) -> PromptWriter:
+            return PromptWriter(
+                template,
+                self.notation,
+                self.form,
+                self.reasoning,
+                variables,
+                own_notation=own_notation,
+                images=images,
+            )
+
+        self._prompts = self._image_prompts = writer(self.template)
+        if images and images.mark and self.template.has_one_for_images:
+            self._image_prompts = writer(ChatTemplate(hf_tokenizer, FOR_IMAGES))
         self._names = (
             DESCRIBED if self._described else tool_call_parser or self.notation.names[0],
             reasoning_parser or (self.reasoning.names[0] if self.reasoning else "none"),
@@ -100,7 +107,13 @@ class ChatModel:
         return f"Tool-call parser: {tools}. Reasoning parser: {reasoning}."
 
     def write(self, conversation: Conversation) -> WrittenPrompt:
-        return self._prompts.write(conversation)
+        written = self._prompts.write(conversation)
+        if not written.images or self._image_prompts is self._prompts:
+            return written
+        # A processor's template may know nothing of the tools that the tokenizer's shows.
+        if conversation.tools and self._prompts.shows_tools and not self._image_prompts.shows_tools:
+            return written
+        return self._image_prompts.write(conversation)
 
     def render(self, conversation: Conversation) -> str:
         """Only the prompt's text."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from northbridge.engine.text.loading import FOR_IMAGES
 from northbridge.errors import NorthbridgeError, RequestError
 
 
@@ -21,6 +22,7 @@ class ChatTemplate:
         self._default: str | None = named.get("default")
         self.source: str | None = named.get("tool_use") or self._default
         """The template used when there are tools. None if the model has no template."""
+        self.has_one_for_images = FOR_IMAGES in named
         self.texts = (self._default, self.source)
         # A caller's variables must not reach the renderer's own arguments, such as the template.
         arguments = inspect.signature(hf_tokenizer.apply_chat_template).parameters

@@ -61,7 +61,8 @@ def read_outline(
         generators=family_class.architectures,
     )
     problems: list[str] = []
-    with _noting_config_errors(family_class.name, problems):
+    files = "config.json" if image_processor is None else "config.json or the image processor"
+    with _noting_config_errors(family_class.name, problems, files):
         family = make_family(family_class, raw, pooling, image_processor)
         refused, unknown_fields = review(raw, family)
         problems += refused
@@ -114,11 +115,13 @@ def _all_parts(family: Family, config: EngineConfig, registry: Registry) -> list
 
 
 @contextlib.contextmanager
-def _noting_config_errors(family: str, problems: list[str]) -> Iterator[None]:
+def _noting_config_errors(
+    family: str, problems: list[str], files: str = "config.json"
+) -> Iterator[None]:
     try:
         yield
     except NorthbridgeError as error:
-        problems.append(f"In config.json, {error.cause}.")
+        problems.append(f"In {files}, {error.cause}.")
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         # A family's own code may trip over a field that no reader checks.
         place = traceback.extract_tb(error.__traceback__)[-1]

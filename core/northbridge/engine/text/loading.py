@@ -14,6 +14,8 @@ from northbridge.engine.text.tokenizer import Tokenizer
 from northbridge.errors import NorthbridgeError
 
 _VOCABULARY_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+FOR_IMAGES = "images"
+"""The name of the chat template for conversations that have images, if there is one."""
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -27,7 +29,7 @@ def load_tokenizer(source: ModelSource, config: EngineConfig) -> Tokenizer | Non
             return None
         raise NorthbridgeError(f"{name} has no tokenizer.", remedy)
     try:
-        tokenizer = Tokenizer(_from_pretrained(folder, config))
+        tokenizer = Tokenizer(_from_pretrained(folder, config.trust_remote_code))
     except Exception as error:
         if "trust_remote_code" in str(error):  # transformers has no error type for this.
             cause = f"The tokenizer of {name} is Python code from its repository."
@@ -40,7 +42,7 @@ def load_tokenizer(source: ModelSource, config: EngineConfig) -> Tokenizer | Non
     return tokenizer
 
 
-def _from_pretrained(folder: Path, config: EngineConfig) -> Any:
+def _from_pretrained(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     marked = [
@@ -56,9 +58,9 @@ def _from_pretrained(folder: Path, config: EngineConfig) -> Any:
             tekken.convert(readable)
         # Left to itself, transformers reads tekken.json in another way if mistral-common is there.
         hf = AutoTokenizer.from_pretrained(
-            readable, trust_remote_code=config.trust_remote_code, mistral_format=False
+            readable, trust_remote_code=trust_remote_code, mistral_format=False
         )
-    if (folder / "chat_template.json").exists() and (config.image_limit or not hf.chat_template):
+    if (folder / "chat_template.json").exists():
         processors = read_object(folder / "chat_template.json").get("chat_template")
         hf.chat_template = _choose_templates(hf.chat_template, processors)
     if hf.chat_template is None and only_tekken:
@@ -67,12 +69,10 @@ def _from_pretrained(folder: Path, config: EngineConfig) -> Any:
 
 
 def _choose_templates(tokenizers: Any, processors: Any) -> Any:
-    """transformers shows images with the processor's, but only the tokenizer's may know tools."""
-    if not isinstance(tokenizers, str) or not isinstance(processors, str):
-        return tokenizers or processors
-    if "tools" in tokenizers and "tools" not in processors:
-        return {"default": processors, "tool_use": tokenizers}
-    return processors
+    """transformers writes text with the tokenizer's template, and images with the processor's."""
+    if isinstance(tokenizers, str) and isinstance(processors, str) and tokenizers != processors:
+        return {"default": tokenizers, FOR_IMAGES: processors}
+    return tokenizers or processors
 
 
 def _is_marked(file: Path) -> bool:
