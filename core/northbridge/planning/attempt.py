@@ -35,7 +35,6 @@ from northbridge.planning.spans import (
     check_step_holds,
     image_plan,
     takes_whole_prompts,
-    tokens_together,
 )
 from northbridge.planning.speculation import add_draft, check_can_speculate, draft_config
 from northbridge.planning.stacks import Stage, SurveyedStack
@@ -152,8 +151,7 @@ class Attempts:
         notices = [*self.registry.problems, *self.registry.notices, *devices.notices]
         notices += model.scheme.notices
         length = config.max_model_len or outline.usual_context
-        together = tokens_together(outline, length)
-        limits = choose_limits(config, cards, length, notices, together)
+        limits = choose_limits(config, outline, cards, length, notices)
         if self.speculation:
             limits = replace(limits, guesses=self.speculation.spare_rows)
         bounds = Bounds(length, limits)

@@ -9,8 +9,11 @@ from northbridge.planning.devices import DeviceChoice
 from northbridge.planning.kernels import StepLimits
 from northbridge.planning.outline import Outline
 from northbridge.planning.problems import Problem, Unplannable
+from northbridge.planning.spans import tokens_together
 
 _LARGE_CARD_BYTES = 64 << 30
+_POOLED = StepLimits(sequences=256, tokens=4096)
+"""No stream waits for the steps of a model that pools, and larger ones are more efficient."""
 
 
 def flag_problems(
@@ -85,10 +88,18 @@ def choose_dtype(
 
 
 def choose_limits(
-    config: EngineConfig, cards: Sequence[Hardware], length: int, notices: list[str], together: int
+    config: EngineConfig,
+    outline: Outline,
+    cards: Sequence[Hardware],
+    length: int,
+    notices: list[str],
 ) -> StepLimits:
-    """`together` is how many tokens one step should be able to take whole."""
-    usual = _usual_limits(min(cards, key=lambda card: card.memory_bytes))
+    smallest = min(cards, key=lambda card: card.memory_bytes)
+    usual, together = _usual_limits(smallest), tokens_together(outline, length)
+    if outline.family.pooling and not smallest.emulated:
+        usual = StepLimits(
+            max(usual.sequences, _POOLED.sequences), max(usual.tokens, _POOLED.tokens)
+        )
     sequences = config.max_num_seqs or usual.sequences
     tokens = config.max_num_batched_tokens or max(
         sequences, together, min(usual.tokens, sequences * length)
