@@ -50,7 +50,8 @@ def test_a_twin_selects_the_kernels_of_the_full_plan(twins, number):
 
     path, flags = twins(number)
     small = plan_for(path, hardware=DEPLOYMENTS[number].card, **flags)
-    assert selection(small) == selection(full_plan(number))
+    # A twin has no vision tower.
+    assert selection(small) == selection(full_plan(number, language_model_only=True))
 
 
 @pytest.mark.parametrize("number", DEPLOYMENTS)

@@ -48,7 +48,8 @@ def as_flags(offer):
     "model, billions", [(PHI4, 14.66), (GLM, 32.57), (QWEN, 7.62), (GEMMA, 11.91)]
 )
 def test_weights_come_to_the_published_parameter_counts(model, billions):
-    assert plan(model, "toy-80").ranks[0].weight_bytes / 2e9 == pytest.approx(billions, abs=0.01)
+    (rank,) = plan(model, "toy-80", language_model_only=True).ranks
+    assert rank.weight_bytes / 2e9 == pytest.approx(billions, abs=0.01)
 
 
 def test_layers_of_different_kinds_share_the_budget():
@@ -171,5 +172,5 @@ def test_a_plan_is_data():
     for rank, described in zip(made.ranks, data["ranks"], strict=True):
         sizes = [described[f"{kind}_bytes"] for kind in ("weight", "kv", "activation")]
         assert sum(sizes) == total(rank)
-        parts = described["blueprint"]["stacks"][0]["kinds"][0]["parts"]
+        parts = described["blueprint"]["stacks"][-1]["kinds"][0]["parts"]
         assert [part["kernel"] for part in parts if part.get("interface") == "moe"] == ["reference"]

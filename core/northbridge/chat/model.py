@@ -23,7 +23,7 @@ from northbridge.chat.prompt import ImageRules, PromptWriter, WrittenPrompt
 from northbridge.chat.template import ChatTemplate
 from northbridge.engine.answer_rules import AnswerRules, ReasoningMarks
 from northbridge.engine.params import StructuredOutputsParams
-from northbridge.engine.text.loading import FOR_IMAGES
+from northbridge.engine.text.tokenizer import FOR_IMAGES
 from northbridge.errors import Refusal
 
 

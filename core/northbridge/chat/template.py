@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from northbridge.engine.text.loading import FOR_IMAGES
+from northbridge.engine.text.tokenizer import FOR_IMAGES
 from northbridge.errors import NorthbridgeError, RequestError
 
 

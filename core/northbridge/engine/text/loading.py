@@ -10,12 +10,10 @@ from northbridge.checkpoint.json_files import read_object
 from northbridge.checkpoint.source import ModelSource
 from northbridge.config import EngineConfig
 from northbridge.engine.text import tekken
-from northbridge.engine.text.tokenizer import Tokenizer
+from northbridge.engine.text.tokenizer import FOR_IMAGES, Tokenizer
 from northbridge.errors import NorthbridgeError
 
 _VOCABULARY_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
-FOR_IMAGES = "images"
-"""The name of the chat template for conversations that have images, if there is one."""
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 from northbridge.errors import ContextOverflow, RequestError
 
+FOR_IMAGES = "images"
+"""The name of the chat template for conversations that have images, if there is one."""
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE writes a printable byte as itself, and the others as code points from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
