@@ -8,6 +8,7 @@ from northbridge.config.adapters import named_adapters
 from northbridge.errors import NorthbridgeError, RequestError
 from northbridge.planning.adapters import fit_adapter
 from northbridge.planning.plan import Plan
+from northbridge.planning.problems import one_line
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Adapters:
             try:
                 data = fit_adapter(self._plan, path)
             except NorthbridgeError as error:
-                raise RequestError(" ".join(str(error).split()), "lora_path") from None
+                raise RequestError(one_line(error), "lora_path") from None
             self._by_name[name] = Adapter(name, path, data, hashlib.sha256(data).digest())
             return self._by_name[name]
 

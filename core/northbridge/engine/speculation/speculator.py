@@ -47,9 +47,9 @@ class Speculator:
 
     def is_guessing(self, choices: Mapping[Sequence, Choice]) -> bool:
         """Whether the step in flight has guesses, or the next should, which needs its tokens."""
-        running = list(self._scheduler.running)
         if self._verifying:
             return True
+        running = list(self._scheduler.running)
         if not running or any(s.length == s.prompt_length for s in running):
             return False
         return bool(self._choose(running, len(running), choices)[0])
